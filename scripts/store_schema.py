@@ -8,8 +8,11 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
+from stormwatch.core.policy import Scope
+from stormwatch.core.storms import Acknowledgement
 from stormwatch.hub.auth.tokens import _hashed
-from stormwatch.hub.store import schema
+from stormwatch.hub.silences.silence import Silence
+from stormwatch.hub.store import schema, silences
 from tests.support import paging
 from tests.support.clocked_hub import traffic
 from tests.support.upstream import running_upstream
@@ -41,6 +44,9 @@ def live_through_everything(hub):
     with hub.hub.database.writing() as connection:
         connection.execute(schema.tokens.update().where(schema.tokens.c.role == "viewer").values(id=viewer))
         connection.execute(schema.sessions.insert().values((_hashed("dummy-session"), viewer, hub.now + 3600)))
+        silence = Silence("5e1ec7ed", Scope(service="billing"), "Upgrade", "ana", hub.now, hub.now, hub.now + 3600)
+        silences.save(connection, silence)
+        silences.save_acknowledgement(connection, [ended["id"]], Acknowledgement("ana", hub.now, "Looking"))
         # Only hubs on PostgreSQL write these two.
         connection.execute(schema.lease.insert().values((1, "a-hub", hub.now)))
         connection.execute(schema.hubs.insert().values(("a-hub", hub.now, hub.hub.senders.packed())))

@@ -117,6 +117,26 @@ class Incident:
     out_of_reach: tuple[str, ...] = ()  # Sentences on the storms that no switch can reach, each with its remedy.
 
 
+@dataclass(frozen=True, slots=True)
+class Acknowledgement:
+    """A person's word that they are handling a storm."""
+
+    actor: str
+    at: float
+    note: str = ""
+    incident_id: str = ""  # Storms that join this incident share it. It is empty if it covers only some storms.
+
+
+@dataclass(frozen=True, slots=True)
+class StormSilence:
+    """The silence that keeps a storm from paging."""
+
+    id: str
+    actor: str
+    reason: str
+    ends_at: float
+
+
 @dataclass(slots=True)
 class Storm:
     """One storm, from its start to its end.
@@ -153,6 +173,9 @@ class Storm:
     # Only a hub fills this in, once the storm has a page. It is empty if no receiver takes that page.
     deliveries: tuple[PageDelivery, ...] | None = None
     pool: str = ""  # If the storm covers many addresses, their pattern. Its target is then the one that failed most.
+    # Only a hub fills these in. A storm that has ended keeps the ones that it had at its end.
+    silence: StormSilence | None = None
+    acknowledgement: Acknowledgement | None = None
 
     def snapshot(self) -> "Storm":
         """A copy that will not change. It can be shallow, since the detector replaces parts and never alters them."""

@@ -82,6 +82,7 @@ def edge_report(
 
 
 def storm_report(storm: Storm) -> Document:
+    silence, acknowledged = storm.silence, storm.acknowledgement
     return {
         "id": storm.id,
         "incident_id": storm.incident_id,
@@ -106,6 +107,11 @@ def storm_report(storm: Storm) -> Document:
         "incident": _incident(storm.incident) if storm.incident else None,
         "drill": storm.is_drill,
         "deliveries": None if storm.deliveries is None else list(map(_delivery, storm.deliveries)),
+        "silenced_by": silence and silence.id,
+        "silence": silence and asdict(silence) | {"ends_at": iso_time(silence.ends_at)},
+        "acknowledged_by": acknowledged and acknowledged.actor,
+        "acknowledged_at": acknowledged and iso_time(acknowledged.at),
+        "acknowledgement_note": acknowledged and acknowledged.note,
     }
 
 

@@ -65,6 +65,22 @@ switches = Table(
     Column("document", JSON, nullable=False),
 )
 
+silences = Table(
+    "silences",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("ends_at", Double, nullable=False, index=True),
+    Column("document", JSON, nullable=False),
+)
+
+acknowledgements = Table(
+    "acknowledgements",
+    metadata,
+    Column("id", Text, primary_key=True),  # The id of the storm that was acknowledged.
+    Column("at", Double, nullable=False, index=True),
+    Column("document", JSON, nullable=False),
+)
+
 audit = Table(
     "audit",
     metadata,

@@ -8,6 +8,7 @@ import typer
 from stormwatch.cli import gateway, notify, switch, token
 from stormwatch.cli.analyze import analyze
 from stormwatch.cli.backup import backup
+from stormwatch.cli.check import check
 from stormwatch.cli.common import errors
 from stormwatch.cli.demo import demo
 from stormwatch.cli.doctor import doctor
@@ -23,7 +24,7 @@ from stormwatch.core.version import __version__
 from stormwatch.link.connection import HubError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (demo, analyze, serve, status, forget, tail, proxy, simulate, export, backup, doctor):
+for command in (demo, analyze, serve, status, forget, tail, proxy, check, simulate, export, backup, doctor):
     app.command()(command)
 app.add_typer(switch.app, name="switch")
 app.add_typer(gateway.app, name="gateway")

@@ -1,0 +1,1 @@
+"""`stormwatch check`: runs a command against a provider that always fails, and counts its attempts."""

@@ -1,9 +1,12 @@
 """Helpers for an app's own tests. They need no hub, and they affect the whole process while they are in use."""
 
+import inspect
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import ModuleType
+from time import monotonic
+from types import FrameType, ModuleType
 from typing import Any, Literal
 
 from stormwatch.agent.api import arguments
@@ -19,7 +22,9 @@ from stormwatch.guard.runtime.request_guard import RequestGuard
 
 __all__ = ["at_most_attempts", "no_waits", "reset"]
 
-_ENDLESS_AFTER = 1000  # A loop is taken to be endless once it has made this many attempts over the limit.
+# A loop that passes the limit may go on for a while, so that the test can say how many attempts it makes in all.
+_EXTRA_ATTEMPTS = 1000
+_EXTRA_SECONDS = 2
 _BODY = b'{"type": "error", "error": {"type": "stormwatch_testing", "message": "A test made this request fail."}}'
 
 
@@ -48,17 +53,18 @@ def at_most_attempts(
     process_guard.current()
     before = RequestGuard.outage, limit_registry.unlimited, limit_registry.states
     RequestGuard.outage, limit_registry.unlimited, limit_registry.states = outage.answer, True, {}
+    tracer = sys.gettrace()
     try:
         with no_waits():
             yield
-    except _EndlessLoop:
-        raise AssertionError(f"expected at most {attempts} attempts, but they went on past {outage.made}") from None
-    except Exception:
-        if outage.made:
+    except BaseException as error:
+        if outage.stopped or (outage.made and isinstance(error, Exception)):
             outage.check()
         raise
     finally:
         RequestGuard.outage, limit_registry.unlimited, limit_registry.states = before
+        if outage.stopped:
+            sys.settrace(tracer)
     outage.check()
 
 
@@ -101,6 +107,9 @@ class _Outage:
 
     def __init__(self, scope: Scope, failure: int | str, limit: int) -> None:
         self.made = 0
+        self.stopped = False
+        self._limit_reached_at = monotonic()
+        self._stopped_frames: list[FrameType] = []
         self._scope = scope
         self._failure = failure
         self._limit = limit
@@ -113,9 +122,11 @@ class _Outage:
             if not self._scope.covers(edge):
                 self._other_targets.add(f"{edge.target} {edge.model}".strip())
                 return None
-            if self.made >= self._limit + _ENDLESS_AFTER:
-                return _EndlessLoop()
             self.made += 1
+            if self.made <= self._limit:
+                self._limit_reached_at = monotonic()
+            elif self.made > self._limit + _EXTRA_ATTEMPTS or monotonic() > self._limit_reached_at + _EXTRA_SECONDS:
+                return self._stop()
         if isinstance(self._failure, int):
             return client.rebuild(
                 request, _FailingReply(self._failure, "", [("content-type", "application/json")], _BODY)
@@ -123,13 +134,36 @@ class _Outage:
         timeout = RecordedError(client.timeout(request), note="A test made this request time out.")
         return client.rebuild(request, timeout)
 
+    def _stop(self) -> _EndlessLoop:
+        """Make the error that ends the loop. A loop that has already swallowed one is ended from within."""
+        frames = [info.frame for info in inspect.stack(0)]
+        if loop := next((frame for frame in frames if frame in self._stopped_frames), None):
+            _raise_at_next_line(loop)
+        self.stopped, self._stopped_frames = True, frames
+        return _EndlessLoop()
+
     def check(self) -> None:
         """Fail the test if no attempt was made, or too many were."""
         if not self.made:
             others = f" Requests went to: {', '.join(sorted(self._other_targets))}." if self._other_targets else ""
             raise AssertionError(f"no request was made to {self._scope.target}, so nothing was tested.{others}")
+        if self.stopped:
+            message = f"expected at most {self._limit} attempts, but they went on past {self.made - 1}"
+            raise AssertionError(message) from None
         if self.made > self._limit:
             raise AssertionError(f"expected at most {self._limit} attempts, but {self.made} were made")
+
+
+def _raise_at_next_line(frame: FrameType) -> None:
+    """Raise an error inside the body of a bare `except:`, which is the one place where it cannot catch it."""
+
+    def trace(frame: FrameType, event: str, argument: object) -> Any:
+        if event == "line":
+            raise _EndlessLoop
+        return trace
+
+    frame.f_trace = trace
+    sys.settrace(sys.gettrace() or (lambda *_: None))
 
 
 def _skip(original: Function) -> Function:

@@ -1,6 +1,7 @@
 """`stormwatch.testing`, as a user's suite would use it."""
 
 import asyncio
+import sys
 import time
 
 import anthropic
@@ -18,7 +19,15 @@ from tests.support.app import SDK_ERRORS, SDKS, asker, retrying, run
 from tests.support.retries import failing, sent
 from tests.support.upstream import Reply
 
-pytestmark = pytest.mark.usefixtures("app")
+pytestmark = pytest.mark.usefixtures("app", "slept")
+
+
+@pytest.fixture
+def slept(monkeypatch):
+    """The waits of a hand-written loop. They are all the time that passes."""
+    waits = []
+    monkeypatch.setattr("stormwatch.testing.monotonic", lambda: sum(waits))
+    return waits
 
 
 @pytest.mark.parametrize("failure", [429, "timeout"])
@@ -53,6 +62,44 @@ def test_a_block_that_never_meets_the_dependency_fails(upstream, get):
 def test_an_endless_loop_is_ended(get):
     with pytest.raises(AssertionError, match="went on past"), at_most_attempts(3):
         tenacity.retry(get)()
+
+
+@pytest.mark.parametrize("caught", [Exception, BaseException])
+@pytest.mark.parametrize(("wait", "most_seconds"), [(0.1, 3), (1, 6), (10, 40)])
+def test_an_endless_loop_that_sleeps_is_ended_soon_after_the_limit(get, slept, wait, most_seconds, caught):
+    def ask():
+        while len(slept) < 100:
+            try:
+                return get()
+            except caught:
+                slept.append(wait)
+        return None
+
+    tracer = sys.gettrace()
+    with pytest.raises(AssertionError, match="at most 3 attempts, but they went on past"), at_most_attempts(3):
+        ask()
+    assert sum(slept) <= most_seconds
+    assert sys.gettrace() is tracer
+
+
+@pytest.mark.parametrize("caught", [Exception, BaseException])
+def test_an_endless_loop_in_a_task_group_is_ended(upstream, slept, caught):
+    async def ask():
+        async with httpx.AsyncClient() as client:
+            while len(slept) < 100:
+                try:
+                    return (await client.get(upstream.url)).raise_for_status()
+                except caught:
+                    slept.append(1)
+        return None
+
+    async def main():
+        async with asyncio.TaskGroup() as group:
+            group.create_task(ask())
+
+    with pytest.raises(AssertionError, match="went on past"), at_most_attempts(3):
+        asyncio.run(main())
+    assert sum(slept) <= 6
 
 
 def test_the_apps_own_error_is_not_hidden(get):

@@ -32,9 +32,7 @@ class CheckedCommand:
     def __init__(self, arguments: Sequence[str], url: str) -> None:
         try:
             # Its output goes to standard error, which leaves standard output to the report.
-            self._process = subprocess.Popen(
-                arguments, env=environment_for(url), stdout=2, start_new_session=True
-            )
+            self._process = subprocess.Popen(arguments, env=environment_for(url), stdout=2, start_new_session=True)
         except OSError as error:
             raise ExplainedError(f"Cannot run {arguments[0]!r}: {error.strerror}.") from error
 

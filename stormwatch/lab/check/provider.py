@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from aiohttp import web
+from aiohttp import ClientSession, web
 
 from stormwatch.core.semantics.retries import CLIENT_RETRY_HEADERS
 from stormwatch.lab.check.faults import Fault, error_body, failing_stream
@@ -87,3 +87,9 @@ class FailingProvider:
         if request.transport:
             request.transport.close()
         return response
+
+
+async def catch_up(url: str) -> None:
+    """Return once the provider has read the requests that were already waiting, by sending one more behind them."""
+    async with ClientSession() as session, session.get(url + HUB_PATH):
+        pass

@@ -10,7 +10,7 @@ from enum import StrEnum
 
 from stormwatch.lab.check.command import CheckedCommand
 from stormwatch.lab.check.faults import Fault
-from stormwatch.lab.check.provider import FailingProvider, ReceivedAttempt
+from stormwatch.lab.check.provider import FailingProvider, ReceivedAttempt, catch_up
 
 _POLL_SECONDS = 0.02
 _TIMER_ERROR = 0.05  # A client's timer may fire this many seconds early.
@@ -71,24 +71,24 @@ async def run_check(settings: CheckSettings, stop: threading.Event) -> AttemptRe
     async with provider.serving() as url:
         command = CheckedCommand(settings.command, url)
         try:
-            while not (ending := _ending(settings, provider, command, stopped=stop.is_set())):
+            while not _is_over(settings, provider, command) and not stop.is_set():
                 await asyncio.sleep(_POLL_SECONDS)
+            finished = command.exit_status is not None and not stop.is_set()
+            await catch_up(url)
+            if provider.is_over_limit:
+                ending = CheckEnding.OVER_LIMIT
+            elif provider.attempts:
+                ending = CheckEnding.WITHIN_LIMIT if finished else CheckEnding.UNFINISHED
+            else:
+                ending = CheckEnding.NO_REQUEST
             return AttemptReport(settings, ending, deepcopy(provider.attempts), command.exit_status)
         finally:
             command.end()
 
 
-def _ending(
-    settings: CheckSettings, provider: FailingProvider, command: CheckedCommand, *, stopped: bool
-) -> CheckEnding | None:
-    """How the check has ended, or None if it must go on."""
-    if provider.is_over_limit:
-        return CheckEnding.OVER_LIMIT
+def _is_over(settings: CheckSettings, provider: FailingProvider, command: CheckedCommand) -> bool:
     silence = time.monotonic() - provider.last_heard_at
-    if command.exit_status is not None and (
-        silence > settings.retry_after + _BACKGROUND_SECONDS or not command.processes()
-    ):
-        return CheckEnding.WITHIN_LIMIT if provider.attempts else CheckEnding.NO_REQUEST
-    if stopped or silence > settings.timeout:
-        return CheckEnding.UNFINISHED if provider.attempts else CheckEnding.NO_REQUEST
-    return None
+    if provider.is_over_limit or silence > settings.timeout:
+        return True
+    has_exited = command.exit_status is not None
+    return has_exited and (silence > settings.retry_after + _BACKGROUND_SECONDS or not command.processes())

@@ -57,6 +57,7 @@ class Monitor:
         self.health_baseline = HealthBaseline()
         self.heard_at: float | None = None  # When counts last arrived.
         self.storms: dict[str, Storm] = {}  # The open storms, and those that have ended since the hub started.
+        self.annotate: Callable[[Storm], None] = lambda storm: None  # It fills in a silence and an acknowledgement.
         limit = MAX_EDGES_OF_A_SERVICE
         # The limiter remembers an idle name until after `tidy` has dropped its data, so no data outlives its name.
         names = NameLimiter(
@@ -128,7 +129,9 @@ class Monitor:
                 if not storm.is_open and storm.id in self.storms:
                     storm.incident = self.storms[storm.id].incident
             for storm in (*changed, *still_open):
-                storm.deliveries = self.storms.get(storm.id, storm).deliveries
+                known = self.storms.get(storm.id, storm)
+                storm.deliveries, storm.acknowledgement = known.deliveries, known.acknowledgement
+                self.annotate(storm)
                 self.storms[storm.id] = storm
             self._limiter.protect(still_open)
             # On a shared database, storms are saved every second, because the other hubs show what is saved.
@@ -144,6 +147,13 @@ class Monitor:
             for storm in storms:
                 if (latest := self.storms.get(storm.id)) and latest.deliveries != deliveries:
                     self.storms[storm.id] = self._unsaved[storm.id] = replace(latest, deliveries=deliveries)
+
+    def annotate_open_storms(self) -> None:
+        """Bring each open storm's silence and acknowledgement up to date, without waiting for the next tick."""
+        with self.lock:
+            for storm in map(Storm.snapshot, self.open_storms()):
+                self.annotate(storm)
+                self.storms[storm.id] = storm
 
     def _save_storms(self) -> None:
         with self.lock:
@@ -245,6 +255,7 @@ class Monitor:
         ended = [storm for storm in self.storms.values() if not storm.is_open]
         self.storms = {storm.id: storm for storm in (*ended, *stored)}
         self._limiter.protect(stored)
+        self.annotate_open_storms()
 
     def _feed(self, rows: list[Row], now: float) -> list[Row]:
         """Apply the limits on names, choose between sources, and pass the rows on. Return the rows that count."""

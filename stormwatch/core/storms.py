@@ -137,6 +137,17 @@ class StormSilence:
     ends_at: float
 
 
+@dataclass(frozen=True, slots=True)
+class AutopilotNote:
+    """One thing that the autopilot did about a storm, would have done, or held back from."""
+
+    at: int
+    action: str  # For scripts, such as "tried", "would_cut" or "stood_by".
+    text: str
+    subject: str = ""  # The traffic that it is about, or a code for why the autopilot stood by.
+    switch_id: str = ""  # It is empty unless a switch was set or changed.
+
+
 @dataclass(slots=True)
 class Storm:
     """One storm, from its start to its end.
@@ -173,6 +184,7 @@ class Storm:
     # Only a hub fills this in, once the storm has a page. It is empty if no receiver takes that page.
     deliveries: tuple[PageDelivery, ...] | None = None
     pool: str = ""  # If the storm covers many addresses, their pattern. Its target is then the one that failed most.
+    autopilot: tuple[AutopilotNote, ...] = ()  # Only a hub fills this in. The oldest note comes first.
     # Only a hub fills these in. A storm that has ended keeps the ones that it had at its end.
     silence: StormSilence | None = None
     acknowledgement: Acknowledgement | None = None

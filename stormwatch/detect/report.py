@@ -107,6 +107,10 @@ def storm_report(storm: Storm) -> Document:
         "incident": _incident(storm.incident) if storm.incident else None,
         "drill": storm.is_drill,
         "deliveries": None if storm.deliveries is None else list(map(_delivery, storm.deliveries)),
+        "autopilot": [
+            {"at": iso_time(note.at), "action": note.action, "text": note.text, "switch_id": note.switch_id or None}
+            for note in storm.autopilot
+        ],
         "silenced_by": silence and silence.id,
         "silence": silence and asdict(silence) | {"ends_at": iso_time(silence.ends_at)},
         "acknowledged_by": acknowledged and acknowledged.actor,

@@ -18,6 +18,7 @@ from stormwatch.hub.errors import BadRequestError, ConflictError, NotFoundError
 from stormwatch.hub.store import audit, schema
 from stormwatch.hub.store.atomic_file import atomic_file
 from stormwatch.hub.store.database import Database
+from stormwatch.hub.switches.switch import AUTOPILOT
 
 logger = logging.getLogger("stormwatch.hub")
 
@@ -25,7 +26,7 @@ SESSION_SECONDS = 30 * 86_400
 MAX_SESSIONS = 1000  # The limit is for each token. Past it, the oldest session is signed out.
 FROM_ENVIRONMENT = "STORMWATCH_OPERATOR_TOKEN"
 _NAME = re.compile(r"(?=.{1,64}$)\w(?: ?[\w.@+-])*")
-_RESERVED_NAMES = ("stormwatch", FROM_ENVIRONMENT)  # The audit log already uses these names for other actors.
+_RESERVED_NAMES = ("stormwatch", AUTOPILOT, FROM_ENVIRONMENT)  # The audit log uses these names for other actors.
 
 
 class TokenStore:

@@ -10,7 +10,7 @@ from stormwatch.core.name_limiter import NameLimiter
 from stormwatch.core.page_delivery import PageDelivery
 from stormwatch.core.policy import Scope
 from stormwatch.core.semantics import delays
-from stormwatch.core.storms import Storm
+from stormwatch.core.storms import AutopilotNote, Storm
 from stormwatch.detect.detector import Detector
 from stormwatch.detect.diagnosis.service_resolver import ServiceResolver
 from stormwatch.detect.report import Document, status_report, storm_report
@@ -131,6 +131,7 @@ class Monitor:
             for storm in (*changed, *still_open):
                 known = self.storms.get(storm.id, storm)
                 storm.deliveries, storm.acknowledgement = known.deliveries, known.acknowledgement
+                storm.autopilot = known.autopilot
                 self.annotate(storm)
                 self.storms[storm.id] = storm
             self._limiter.protect(still_open)
@@ -154,6 +155,12 @@ class Monitor:
             for storm in map(Storm.snapshot, self.open_storms()):
                 self.annotate(storm)
                 self.storms[storm.id] = storm
+
+    def record_autopilot(self, storm_id: str, notes: tuple[AutopilotNote, ...]) -> None:
+        """Replace the autopilot's notes on a storm. The next call of `judge` saves them."""
+        with self.lock:
+            if latest := self.storms.get(storm_id):
+                self.storms[storm_id] = self._unsaved[storm_id] = replace(latest, autopilot=notes)
 
     def _save_storms(self) -> None:
         with self.lock:

@@ -7,12 +7,17 @@ from stormwatch.hub.switches.report import entry_report
 
 _ACTIONS = {
     "switch_set": "Turned on {switch}",
+    "switch_tried": "Began a trial of {switch}",
+    "switch_widened": "Widened {switch}",
+    "switch_kept": "Kept {switch}",
     "switch_extended": "Extended {switch}",
     "switch_released": "Began to release {switch}",
     "switch_released_now": "Released {switch} at once",
     "switch_returned": "Put {switch} back on",
     "switch_expired": "Began to release {switch}, because it expired",
     "switch_ended": "Ended {switch}",
+    "autopilot_paused": "Paused the autopilot",
+    "autopilot_resumed": "Resumed the autopilot",
     "token_created": "Created the {role} token {subject}",
     "token_revoked": "Revoked the {role} token {subject}",
     "service_forgotten": "Forgot the retired service {subject}",

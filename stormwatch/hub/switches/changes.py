@@ -5,6 +5,8 @@ from datetime import UTC, datetime
 from stormwatch.hub.switches.switch import SwitchChange
 
 _SENTENCES = {
+    "switch_widened": "{actor} widened it at {at}.",
+    "switch_kept": "{actor} decided to keep it at {at}.",
     "switch_extended": "{actor} extended it at {at}.",
     "switch_released": "{actor} began to release it at {at}.",
     "switch_released_now": "{actor} turned it off at {at}.",

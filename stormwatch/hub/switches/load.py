@@ -37,6 +37,7 @@ class ScopeLoad:
     would_refuse: float = 0  # Attempts that went out only because their process is in a dry run.
     passed_on: float = 0  # Failures that only repeat a call that was lost further down a chain in the same scope.
     outcomes_unknown: bool = False  # Most of the spans do not say whether their attempt failed.
+    latency_seconds: float = 0  # The time that all the attempts took.
 
     @classmethod
     def of(cls, rows: Sequence[Row], scope: Scope, seconds: int) -> "ScopeLoad":
@@ -56,6 +57,7 @@ class ScopeLoad:
             rejections=counters[sums.REJECTIONS],
             unretryable=counters[sums.UNRETRYABLE],
             would_refuse=counters[sums.WOULD_REFUSE],
+            latency_seconds=counters[sums.LATENCY_SECONDS],
             outcomes_unknown=counters[NoteCode.SPANS_LACK_STATUS] * 2 > counters[sums.ATTEMPTS]
             and not counters[sums.FAILURES],
         )

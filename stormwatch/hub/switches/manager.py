@@ -3,7 +3,7 @@
 import hashlib
 import secrets
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
@@ -99,6 +99,11 @@ class SwitchManager:
         load = self.load(scope, min(_SHORT_WINDOW, most_seconds))
         return load if load.calls >= _ENOUGH_CALLS else self.load(scope, min(_LONG_WINDOW, most_seconds))
 
+    def usual_load(self, scope: Scope) -> ScopeLoad:
+        """The traffic in a scope outside storms."""
+        with self._monitor.lock:
+            return ScopeLoad.of(self._monitor.health_baseline.rows(scope), scope, 1)
+
     def _sum_up(self, rows: list[Row], scope: Scope, seconds: int) -> ScopeLoad:
         load = ScopeLoad.of(rows, scope, seconds)
         if load.failures and not load.inbound and len({row.key.owner for row in rows if isinstance(row.key, Edge)}) > 1:
@@ -122,12 +127,13 @@ class SwitchManager:
 
     def verdict(self, switch: Switch) -> SwitchVerdict | None:
         """Whether a switch is helping. If it is too soon to tell, or the switch is not on, the last verdict stands."""
-        if switch.state is not SwitchState.ON:
+        if switch.state is not SwitchState.ON or switch.share_of_calls < 1:
             return switch.verdict
         with self._monitor.lock:
             window_ends = self._clock() - self._monitor.recent.wait(self._clock(), switch.scope)
         overlap = switch.overlap
-        seconds = window_ends - switch.created_at - overlap.judged_after - verdicts.DRAIN_SECONDS
+        judged_after = max(overlap.judged_after, switch.autopilot.widened_after if switch.autopilot else 0)
+        seconds = window_ends - switch.created_at - judged_after - verdicts.DRAIN_SECONDS
         if seconds < verdicts.FEWEST_SECONDS:
             return switch.verdict
         seconds = int(min(seconds, verdicts.MOST_SECONDS))
@@ -196,8 +202,7 @@ class SwitchManager:
         if not request.reason:
             raise BadRequestError("A switch needs a reason, which goes in the audit log.")
         before = self._load_before(request.scope)
-        with self._monitor.lock:
-            usual = ScopeLoad.of(self._monitor.health_baseline.rows(request.scope), request.scope, 1)
+        usual = self.usual_load(request.scope)
         with self._changing() as connection:
             now = self._clock()
             switch = Switch(
@@ -238,21 +243,38 @@ class SwitchManager:
             releaser = switch.last_change.actor if switch.last_change else "an operator"
             note = f"{actor} turned the switch back on, which cancelled the release that {releaser} began."
         switch = replace(switch, state=SwitchState.ON, expires_at=until, ramp_at=until, note=note)
-        return self._save_change(connection, switch, actor, "switch_extended", reason)
+        return self._save_change(connection, _taken_over(switch, actor), actor, "switch_extended", reason)
 
     def release(self, switch_id: str, at_once: bool, actor: str, reason: str, revision: int | None) -> Switch:
         """Begin a gradual release, or end the switch immediately if `at_once`."""
         with self._changing() as connection:
             switch, now = self._get_for_change(switch_id, revision), self._clock()
             switch = replace(switch, verdict=self.verdict(switch))  # The history shows this final verdict.
-            if at_once:
+            if at_once := at_once or switch.share_of_calls < 1:  # A ramp would begin by cutting more than a trial.
                 switch = replace(switch, state=SwitchState.ENDED, ended_at=now, note="")
             elif switch.state is SwitchState.ON:
                 switch = ramp.released(switch, now, partial(self.load_under, switch))
             else:
                 return switch
             action = "switch_released_now" if at_once else "switch_released"
-            return self._save_change(connection, switch, actor, action, checked_reason(reason))
+            return self._save_change(connection, _taken_over(switch, actor), actor, action, checked_reason(reason))
+
+    def save_if_unchanged(
+        self, seen: Mapping[str, Switch], changes: Iterable[tuple[Switch, str, str]], actor: str
+    ) -> list[Switch]:
+        """Save switches, each with its action and reason, and return them. One with no id is new, and is given one.
+
+        Nothing is saved unless the live switches are still as in `seen`, so whoever changed them first wins.
+        """
+        with self._changing() as connection:
+            if self.live != seen:
+                return []
+            return [
+                self._save_change(connection, switch, actor, action, reason)
+                if switch.id
+                else self._save(connection, replace(switch, id=_new_id(connection)), actor, action, reason)
+                for switch, action, reason in changes
+            ]
 
     def tick(self) -> None:
         """Make the changes that come with time: releases, expiries and verdicts. Only the leader calls this."""
@@ -308,6 +330,8 @@ class SwitchManager:
         detail = {"level": switch.level, "scope": asdict(switch.scope), "expires_at": switch.expires_at}
         if switch.share:
             detail |= {"share": switch.share, "status": switch.status}
+        if switch.share_of_calls < 1:
+            detail |= {"share_of_calls": switch.share_of_calls}
         stored_switches.save(connection, switch)
         audit.append(connection, audit.AuditEntry(self._clock(), actor, action, switch.id, reason, detail))
         return switch
@@ -347,6 +371,15 @@ class SwitchManager:
         """
         rules = tuple(self.live[key].rule for key in sorted(self.live))
         return Policy(hashlib.sha256(repr(rules).encode()).hexdigest()[:16], rules)
+
+
+def _taken_over(switch: Switch, person: str) -> Switch:
+    """A switch that a person has just changed. If the autopilot set it, it becomes an ordinary switch of theirs."""
+    if switch.autopilot is None:
+        return switch
+    overruled = switch.state is not SwitchState.ON
+    state = replace(switch.autopilot, taken_by=person, overruled=overruled, share_of_calls=1, on_trial=False)
+    return replace(switch, autopilot=state)
 
 
 def _new_id(connection: Connection) -> str:

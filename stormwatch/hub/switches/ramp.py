@@ -29,13 +29,15 @@ _FEWEST_RETRIES = 3
 
 def released(switch: Switch, now: float, load_over: LoadOver) -> Switch:
     """The switch as it is once an operator has asked to release it."""
-    waiting = _why_wait(switch, load_over(_HEALTH_SECONDS))
+    waiting = why_wait(switch, load_over(_HEALTH_SECONDS))
     ramp_at = min(now + (_POSTPONE_BY if waiting else 0), switch.expires_at)
     return replace(switch, state=SwitchState.RELEASING, ramp_at=ramp_at, note=waiting)
 
 
 def advanced(switch: Switch, now: float, load_over: LoadOver) -> Switch:
     """The switch as it should be now: ended, expiring, on again, postponed or unchanged."""
+    if switch.share_of_calls < 1 and now >= switch.expires_at:
+        return replace(switch, state=SwitchState.ENDED, ended_at=switch.expires_at, note="")
     if now >= switch.ramp_at + _STEP_STARTS[-1]:
         return replace(switch, state=SwitchState.ENDED, ended_at=switch.ramp_at + _STEP_STARTS[-1], note="")
     if now >= switch.ramp_at >= switch.expires_at:
@@ -47,13 +49,13 @@ def advanced(switch: Switch, now: float, load_over: LoadOver) -> Switch:
     next_step = next(switch.ramp_at + start for start in _STEP_STARTS if switch.ramp_at + start > now)
     if next_step - now > _DECIDE_AHEAD:
         return switch
-    waiting = _why_wait(switch, load_over(_HEALTH_SECONDS))
+    waiting = why_wait(switch, load_over(_HEALTH_SECONDS))
     return replace(
         switch, ramp_at=min(switch.ramp_at + (_POSTPONE_BY if waiting else 0), switch.expires_at), note=waiting
     )
 
 
-def _why_wait(switch: Switch, load: ScopeLoad) -> str:
+def why_wait(switch: Switch, load: ScopeLoad) -> str:
     """Why the next step of a release should wait, or "" if it need not."""
     failures = load.failures - load.passed_on
     if failures <= most_by_chance(switch.usual.failure_share * load.attempts) + _FAILING * load.attempts:

@@ -53,6 +53,7 @@ def _fulfils(switch: Switch, proposal: ProposedSwitch) -> bool:
     has, wanted = switch.scope, proposal.scope
     return (
         has.covers(Edge(wanted.environment, wanted.site, wanted.service, wanted.target, wanted.model))
+        and switch.share_of_calls == 1
         and has.gateway_only == wanted.gateway_only
         and has.route in (ANY, wanted.route)
         and has.client in (ANY, wanted.client)

@@ -9,6 +9,7 @@ from stormwatch.hub.switches.load import ScopeLoad
 
 MAX_SECONDS = 7 * 86_400
 DEFAULT_STATUS = 503
+AUTOPILOT = "autopilot"  # The name of the autopilot in switches and in the audit log.
 
 
 class SwitchState(StrEnum):
@@ -62,6 +63,22 @@ class SwitchOverlap:
 
 
 @dataclass(frozen=True, slots=True)
+class AutopilotState:
+    """What the autopilot knows of a switch that it set. It is stored with the switch, so the next leader has it too."""
+
+    share_of_calls: float = 1  # The switch applies only to this share of the calls.
+    on_trial: bool = False  # The autopilot has not yet decided whether to keep it.
+    widened_after: float = 0  # It has had its present share since this many seconds after it was set.
+    call_seconds: float = 0  # How long a call took just before it was set.
+    helped: bool = False
+    releases: int = 0  # How often the autopilot has begun to release a cut of this storm.
+    undone_as: str = ""  # If the autopilot undid it: "hurts", "unclear" or "withdrawn".
+    lost_in_trial: float = 0  # The share of calls that got no answer just before it was undone.
+    taken_by: str = ""  # This person changed it, so it is theirs.
+    overruled: bool = False  # That person released it.
+
+
+@dataclass(frozen=True, slots=True)
 class Switch:
     """One kill switch, which cuts retries or sheds calls in a scope until it is released or expires.
 
@@ -90,15 +107,29 @@ class Switch:
     counts_rejections: bool = False  # Its callers were retrying answers such as 400, so those count as failures.
     overlap: SwitchOverlap = field(default_factory=SwitchOverlap)
     last_change: SwitchChange | None = None  # It is None until the switch is changed after being set.
+    autopilot: AutopilotState | None = None  # It is None if a person set the switch.
+
+    @property
+    def is_autopilots(self) -> bool:
+        """Whether the autopilot set it, and no person has changed it since."""
+        return self.autopilot is not None and not self.autopilot.taken_by
+
+    @property
+    def share_of_calls(self) -> float:
+        """The share of calls that it applies to while it is on. Only a trial of the autopilot leaves some out."""
+        return self.autopilot.share_of_calls if self.autopilot else 1
 
     @property
     def rule(self) -> SwitchRule:
+        if self.share_of_calls < 1:  # To an enforcer, a trial is a ramp with one step.
+            ramp = ((1 - self.share_of_calls, self.expires_at - self.created_at),)
+            return SwitchRule(self.id, self.scope, self.level, self.created_at, ramp=ramp)
         return SwitchRule(self.id, self.scope, self.level, self.ramp_at, self.share, self.status)
 
     def is_same_as(self, request: SwitchRequest) -> bool:
-        """Whether the request asks to refuse exactly what this switch refuses."""
+        """Whether the request asks to refuse exactly what this switch refuses, and this one is a person's."""
         asked = request.scope, request.level, request.share or 0, request.status or DEFAULT_STATUS
-        return asked == (self.scope, self.level, self.share, self.status)
+        return asked == (self.scope, self.level, self.share, self.status) and not self.is_autopilots
 
     def covers(self, storm: Storm) -> bool:
         scope = self.scope

@@ -42,22 +42,27 @@ class _Comparison:
 
     @property
     def fails_less(self) -> bool:
-        """Whether first attempts fail less often. Retries are left out, since a switch changes how many there are."""
-        was, now = self.before.first_failure_share, self.after.first_failure_share
-        if self.after.calls < _FEWEST_ATTEMPTS:
-            return False
-        needed = min((1 - _HELPED_BELOW) * was, _LARGE_CHANGE)
-        if self.standing == "helped":
-            return was - now > needed / 2
-        return was - now > max(needed, _by_chance(was, self.before.calls, now, self.after.calls))
+        """Whether first attempts fail less often."""
+        return first_attempts_fail_less(self.before, self.after, said_already=self.standing == "helped")
 
     @property
     def extra_lost(self) -> float:
         """How far the share of calls with no answer has risen, or 0 if chance explains the rise."""
         was, now = self.before.lost_share, self.after.lost_share
-        chance = _by_chance(was, self.before.wanted_calls, now, self.after.wanted_calls)
+        chance = gap_by_chance(was, self.before.wanted_calls, now, self.after.wanted_calls)
         needed = _NOTICEABLE / 2 if self.standing == "hurting" else max(_NOTICEABLE, chance)
         return now - was if now - was > needed else 0
+
+
+def first_attempts_fail_less(before: ScopeLoad, after: ScopeLoad, *, said_already: bool = False) -> bool:
+    """Whether a switch eased its target. Retries are left out, since a switch changes how many there are."""
+    was, now = before.first_failure_share, after.first_failure_share
+    if after.calls < _FEWEST_ATTEMPTS:
+        return False
+    needed = min((1 - _HELPED_BELOW) * was, _LARGE_CHANGE)
+    if said_already:
+        return was - now > needed / 2
+    return was - now > max(needed, gap_by_chance(was, before.calls, now, after.calls))
 
 
 def lost_calls(before: ScopeLoad, after: ScopeLoad) -> str:
@@ -163,7 +168,7 @@ def _judge_requests(switch: Switch, compared: _Comparison, reaches: bool) -> tup
     return "unchanged", f"It has made no clear difference: {load}", remains
 
 
-def _by_chance(one: float, of_one: float, other: float, of_other: float) -> float:
+def gap_by_chance(one: float, of_one: float, other: float, of_other: float) -> float:
     """The largest gap between two shares that chance alone explains, given how many each is a share of."""
     of_one, of_other = max(of_one, 1), max(of_other, 1)
     pooled = (one * of_one + other * of_other) / (of_one + of_other)

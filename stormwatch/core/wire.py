@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from stormwatch.core.counts import Row
 from stormwatch.core.keys import Process, Service
 from stormwatch.core.policy import MAX_SWITCHES, Level, Mode
+from stormwatch.core.retry_layers import encode_layers, read_layers
 from stormwatch.core.tables import count_rows, read_name, read_number, read_table, tables_of
 from stormwatch.core.version import __version__
 
@@ -107,6 +108,7 @@ class Delivery(NamedTuple):
     batches: list[Batch]
     lines: LineTotals | None = None
     last: bool = False  # The sender is about to exit.
+    layers: str = ""  # The sender's retry layers, as `encode_layers` writes them. Most deliveries leave them out.
 
 
 def encode_batch(sequence: int, rows: Iterable[Row]) -> bytes:
@@ -122,11 +124,13 @@ def encode_delivery(
     lines: LineTotals | None = None,
     *,
     last: bool = False,
+    layers: str = "",
 ) -> bytes:
     head = {"format": FORMAT, "sender": sender.to_document(), "clock": round(clock, 3)}
     optional = {"dropped_rows": dropped_rows, "lines": lines and lines._asdict(), "last": last}
     head |= {name: value for name, value in optional.items() if value}
-    return b'%s,"batches":[%s]}' % (_compact(head)[:-1], b",".join(batches))
+    with_layers = b',"layers":%s' % layers.encode() if layers else b""
+    return b'%s%s,"batches":[%s]}' % (_compact(head)[:-1], with_layers, b",".join(batches))
 
 
 def decode_delivery(body: bytes) -> Delivery:
@@ -142,6 +146,7 @@ def decode_delivery(body: bytes) -> Delivery:
             _batches(document["batches"]),
             _lines(document["lines"]) if "lines" in document else None,
             document.get("last") is True,
+            layers=encode_layers(read_layers(document["layers"])) if "layers" in document else "",
         )
     except KeyError as error:
         raise ValueError(f"the counts lack the key {error}") from error

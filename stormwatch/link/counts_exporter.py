@@ -15,6 +15,7 @@ from stormwatch.link.stall import stall_flag_of
 
 INTERVAL = 1.0
 HEARTBEAT = 5.0
+REPEAT_LAYERS = 60.0  # Retry layers are sent when they change, and this often for a hub that has not heard them.
 _STALLED_WAIT = 0.02  # This is long enough to write the counts to the socket, where a hung hub finds them if it wakes.
 _MAX_REPLY_BYTES = 16 << 10
 
@@ -28,15 +29,18 @@ class CountsExporter:
         sender: Callable[[], Sender],
         collect: Callable[[], list[Row]],
         collect_due: Callable[[], list[Row]] | None = None,
+        layers: Callable[[], str] = str,
     ) -> None:
         """A flush calls `collect`, which must return every row.
 
-        Otherwise `collect_due` is called each second, and may keep some rows for later.
+        Otherwise `collect_due` is called each second, and may keep some rows for later. `layers` returns the
+        sender's encoded retry layers.
         """
         self._connection = HubConnection(address, max_reply=_MAX_REPLY_BYTES)
         self._sender = sender
         self._collect = collect
         self._collect_due = collect_due or collect
+        self._layers, self._layers_sent, self._next_layers = layers, "", 0.0
         self._outbox = BatchOutbox()
         self._backoff = Backoff("Counts are kept, up to a limit, until it is back.", longest=10.0)
         self._next_try = self._next_heartbeat = 0.0
@@ -85,6 +89,7 @@ class CountsExporter:
                 self._send(at_once=flush is not None)
             except Exception as error:  # The thread must outlive any fault.
                 self._next_try = time.monotonic() + self._backoff.failed(error)
+                self._layers_sent = ""  # The hub may be restarting.
             if flush is not None:
                 flush.set()
 
@@ -94,7 +99,11 @@ class CountsExporter:
         if now < self._next_try and not at_once:
             return
         while self._outbox or (now >= self._next_heartbeat and not at_once):
-            self._outbox.send(self._connection, self._sender(), last=self._last)
+            layers = self._layers()
+            due = layers != self._layers_sent or now >= self._next_layers
+            self._outbox.send(self._connection, self._sender(), last=self._last, layers=layers if due else "")
+            if due:
+                self._layers_sent, self._next_layers = layers, now + REPEAT_LAYERS
             self._backoff.succeeded()
             self._stall.clear()
             self._next_heartbeat = now + HEARTBEAT

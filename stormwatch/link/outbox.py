@@ -49,9 +49,10 @@ def deliver(
     lines: LineTotals | None = None,
     *,
     last: bool = False,
+    layers: str = "",
 ) -> int:
     """Send encoded batches, oldest first. Returns the highest sequence number that the hub holds from this sender."""
-    body = encode_delivery(sender, time.time(), dropped_rows, batches, lines, last=last)
+    body = encode_delivery(sender, time.time(), dropped_rows, batches, lines, last=last, layers=layers)
     reply = connection.request("POST", COUNTS_PATH, body)
     if not isinstance(reply, dict) or not isinstance(reply.get("sequence"), int):
         raise HubError("The hub's reply to counts is not an acknowledgement.")
@@ -82,14 +83,15 @@ class BatchOutbox:
         while self._bytes > self._max_bytes:
             self.dropped_rows += self._pop().rows
 
-    def send(self, connection: HubConnection, sender: Sender, *, last: bool = False) -> None:
+    def send(self, connection: HubConnection, sender: Sender, *, last: bool = False, layers: str = "") -> None:
         """Send the oldest batches in one request.
 
         If none is waiting, this only tells the hub that the sender is alive.
         """
         chosen = next_delivery(self._waiting)
         try:
-            held = deliver(connection, sender, [batch.encoded for batch in chosen], self.dropped_rows, last=last)
+            encoded = [batch.encoded for batch in chosen]
+            held = deliver(connection, sender, encoded, self.dropped_rows, last=last, layers=layers)
         except HubError as error:
             # The hub would refuse these batches for ever, and they would block the rest.
             if error.status in (400, 413):

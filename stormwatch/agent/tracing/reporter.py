@@ -18,6 +18,7 @@ from typing import ClassVar, Protocol
 from opentelemetry.sdk import resources
 from opentelemetry.sdk.resources import Resource
 
+from stormwatch.agent.layers.recorder import LayerRecorder
 from stormwatch.agent.tracing.exits import ExitHooks
 from stormwatch.agent.tracing.span_tree import SpanNode, SpanTree
 from stormwatch.core import forks
@@ -100,6 +101,7 @@ class Reporter:
         self._services = BoundedDict[tuple[int, Names], tuple[Service, Resource]](_MAX_RESOURCES)
         self._last_identified: tuple[Resource | None, Names, Service] = _NOT_IDENTIFIED
         self.enforcer: ReporterHooks | None = None
+        self.layers = LayerRecorder()
         self._users = 0
         self._start()
 
@@ -192,7 +194,7 @@ class Reporter:
         self.tree = SpanTree(self.matcher)
         self._sender_id = os.urandom(12).hex()
         collect_due = partial(self._collect, whole_seconds=True)
-        self._exporter = CountsExporter(self.address, self.sender, self._collect, collect_due)
+        self._exporter = CountsExporter(self.address, self.sender, self._collect, collect_due, self.layers.encoded)
         if self.enforcer:
             self.enforcer.after_fork()
 

@@ -160,6 +160,16 @@ def call_stack(*, for_outcome: bool = False) -> CallStack:
     return CallStack(found)
 
 
+def waiting_frames(frame: FrameType) -> Iterator[tuple[FrameType, bool]]:
+    """Yield this frame and all that wait for it, as far as a server's. Each comes with whether it is the app's own."""
+    for step in _outward(frame, current_task(), for_outcome=True, remember=False):
+        if isinstance(step, FrameType):
+            role = _role(_module(step), step.f_code.co_name, step.f_code.co_filename)
+            if role is _Role.SERVER:
+                return
+            yield step, role is _Role.APP
+
+
 def _module(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
@@ -190,7 +200,7 @@ def _running(frame: FrameType) -> RunningFunction:
     return known
 
 
-def _outward(frame: FrameType | None, task: Any, for_outcome: bool) -> Iterator[object]:
+def _outward(frame: FrameType | None, task: Any, for_outcome: bool, remember: bool = True) -> Iterator[object]:
     """Yield a thread's frames from the inside out, with the tasks, futures and frames that wait for them."""
     top_of_task: object = getattr(task.get_coro(), "cr_frame", None) if task else None
     while frame is not None:
@@ -204,12 +214,12 @@ def _outward(frame: FrameType | None, task: Any, for_outcome: bool) -> Iterator[
             yield from _awaiting(future)
             return
         elif place in _THREAD_ENTRIES:
-            yield from _beyond_thread(frame.f_locals.get("self"), for_outcome)
+            yield from _beyond_thread(frame.f_locals.get("self"), for_outcome, remember)
             return
         frame = frame.f_back
 
 
-def _beyond_thread(work: Any, for_outcome: bool) -> Iterator[object]:
+def _beyond_thread(work: Any, for_outcome: bool, remember: bool) -> Iterator[object]:
     start: ThreadStart | None = getattr(work, STARTED_BY, None)
     if start is None:
         return
@@ -219,10 +229,11 @@ def _beyond_thread(work: Any, for_outcome: bool) -> Iterator[object]:
     if (future := getattr(work, "future", None)) and _next_waiter([future]):
         beyond = _awaiting(future)
     elif frame := _waiting_for_work(start.thread_id):
-        beyond = chain([work], _outward(frame, None, for_outcome))
+        beyond = chain([work], _outward(frame, None, for_outcome, remember))
     else:
         return  # A loop that hands out jobs and does not wait for them cannot be retrying those that fail.
-    _waited_for_failure.put(start.thread_id, time.monotonic())
+    if remember:
+        _waited_for_failure.put(start.thread_id, time.monotonic())
     yield from beyond
 
 

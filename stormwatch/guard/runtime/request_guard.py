@@ -46,6 +46,7 @@ class RequestGuard:
         self.closed = False  # A patch cannot be undone once another library has patched over it. It then does nothing.
         self.limits = ProcessLimits(telemetry, enforce=enforce, highest=highest, clock=clock)
         self.policy = Policy()
+        self.on_ended: Callable[[Edge], object] = id  # It is called in the call stack of each request that was sent.
         self._witness = StackWitness() if telemetry.counts_attempts else None
         self._outcomes = OutcomeRecorder(self.limits, telemetry)
 
@@ -184,6 +185,8 @@ class RequestGuard:
             if in_flight.restore:
                 in_flight.restore()
             self._outcomes.record(in_flight, response, error)
+            if error is None or isinstance(error, Exception):  # Garbage collection can close a coroutine anywhere.
+                self.on_ended(in_flight.edge)
         except Exception:
             self.telemetry.log_fault("the guard")
 

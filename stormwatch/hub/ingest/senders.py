@@ -36,6 +36,7 @@ class SenderStatus:
     exited: bool = False  # Its latest delivery said that it was the last.
     token: str = ""  # The name of the token that it last used.
     revoked: bool = False  # That token was revoked while it was connected.
+    layers: str = ""  # Its encoded retry layers.
 
     def is_here(self, now: float) -> bool:
         """Whether the sender is connected: it is polling, or it was heard recently and has not left."""
@@ -66,7 +67,7 @@ class SenderRegistry:
             status.dropped_rows = max(delivery.dropped_rows, status.dropped_rows)
             if delivery.lines:  # Totals never go back, even if a tailer restored from a backup repeats an old delivery.
                 status.lines = max(lines, before)
-        status.lag, status.exited = lag, delivery.last
+        status.lag, status.exited, status.layers = lag, delivery.last, delivery.layers or status.layers
         if status.left_at is not None and status.heard_at - status.left_at > _FINAL_FLUSH_SECONDS:
             status.left_at = None
         return LineTotals(
@@ -116,12 +117,17 @@ class SenderRegistry:
             other = merged.get(status.sender.id, status)
             heard_at, lag = max(other.heard_at, status.heard_at), max(other.lag, status.lag)
             version = other.version if status.version is None else status.version
-            merged[status.sender.id] = replace(status, heard_at=heard_at, lag=lag, version=version)
+            layers = status.layers or other.layers
+            merged[status.sender.id] = replace(status, heard_at=heard_at, lag=lag, version=version, layers=layers)
         return list(merged.values())
 
     def packed(self) -> bytes:
         """This hub's own senders, encoded for other hubs to pass to `set_remote`."""
-        return msgspec.msgpack.encode(self._own())
+        own, now = self._own(), self._clock()
+        # The processes of a service mostly have the same retry layers, so only one of them carries those.
+        carriers = {each.layers: each for each in sorted(own, key=lambda each: (each.is_here(now), each.heard_at))}
+        repeats = {id(each) for each in own if each.layers} - set(map(id, carriers.values()))
+        return msgspec.msgpack.encode([replace(each, layers="") if id(each) in repeats else each for each in own])
 
     def set_remote(self, packed_by_other_hubs: Iterable[bytes]) -> None:
         lists = (msgspec.msgpack.decode(packed, type=list[SenderStatus]) for packed in packed_by_other_hubs)

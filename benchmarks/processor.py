@@ -1,6 +1,6 @@
 """What the span processor costs an app, against the stock BatchSpanProcessor with OTLP encoding.
 
-Targets: at most 1/5 of its CPU a span, and 1/100 of its gzipped bytes at 1,000 requests a second.
+Targets: at most 0.15 of its CPU a span in calm, 0.25 with 30% of attempts retried, and 1/100 of its gzipped bytes.
 Run from the repository's root: python -m benchmarks.processor [--seconds N]
 """
 
@@ -43,7 +43,7 @@ class Encoding(SpanExporter):
         return SpanExportResult.SUCCESS
 
 
-def traffic(requests, seed=1, routes=ROUTES, targets=TARGETS):
+def traffic(requests, seed=1, routes=ROUTES, targets=TARGETS, retry_share=RETRY_SHARE):
     """For each request its server span's attributes, and those of its attempts, as OTel's instrumentations set them."""
     chance = random.Random(seed)
     for _ in range(requests):
@@ -69,7 +69,7 @@ def traffic(requests, seed=1, routes=ROUTES, targets=TARGETS):
             "network.protocol.version": "1.1",
         }
         attempts = []
-        while chance.random() < RETRY_SHARE:
+        while chance.random() < retry_share:
             attempts.append(outbound | {"http.response.status_code": 503, "error.type": "503"})
         yield inbound, [*attempts, outbound | {"http.response.status_code": 200}], chance.randint(5, 90) * MILLISECOND
 
@@ -120,9 +120,9 @@ def by_second(amounts):
     return [sum(amounts[start : start + BATCHES_A_SECOND]) for start in range(0, len(amounts), BATCHES_A_SECOND)]
 
 
-def compare_cpu(hub, seconds):
+def compare_cpu(hub, seconds, retry_share):
     count, tenth = seconds * BATCHES_A_SECOND, ParentBasedTraceIdRatio(0.1)
-    batches = [list(traffic(BATCH, seed)) for seed in range(count + 2)]  # `rounds` warms up on two.
+    batches = [list(traffic(BATCH, seed, retry_share=retry_share)) for seed in range(count + 2)]  # Two warm up.
     ours = provider(stormwatch.StormwatchSpanProcessor(hub=hub, token="dummy"))
     providers = {
         "none": provider(),
@@ -139,13 +139,13 @@ def compare_cpu(hub, seconds):
     spans = by_second([spans_in(batch) for batch in batches[2:]])
     costs = {name: shares(by_second(values), spans) for name, values in rounds(arms, count).items()}
     stock, own = added(costs["stock"], costs["none"]), added(costs["ours"], costs["none"])
-    print(f"µs of CPU a span: median and quartiles of {seconds} seconds of traffic, in {count} shuffled rounds.")
+    print(f"\nµs of CPU a span with {retry_share:.0%} of attempts retried: median and quartiles of {seconds} seconds.")
     print(f"  the SDK with no processor      {spread(costs['none'], '.1f')}")
     print(f"  added by the stock processor   {spread(stock, '.1f')}")
     print(f"  added by stormwatch's          {spread(own, '.1f')}")
     print(f"  stormwatch's ÷ stock           {spread(shares(own, stock), '.2f')}")
     print(f"  added by CountingSampler(10%)  {spread(added(costs['wrapped'], costs['sampled']), '.1f')}")
-    lots = {size: list(traffic(size)) for size in (BATCH, 10 * BATCH)}
+    lots = {size: list(traffic(size, retry_share=retry_share)) for size in (BATCH, 10 * BATCH)}
     times = growth(lambda size: cpu(ours, lots[size], time.time_ns(), flush=False), BATCH)
     print(f"Ten times the spans cost {times} times the CPU.")
     for each in providers.values():
@@ -180,7 +180,8 @@ def main():
     parser.add_argument("--seconds", type=int, default=20, help="of traffic, for the CPU")
     seconds = parser.parse_args().seconds
     with stand_ins() as (hub, *_):
-        compare_cpu(hub, seconds)
+        for retry_share in (0, RETRY_SHARE):
+            compare_cpu(hub, seconds, retry_share)
     print(f"\nBytes of body a second, at {REQUESTS_A_SECOND:,} requests a second:")
     for routes, targets in ((1, 1), (3, 2), (ROUTES, TARGETS)):
         compare_bytes(routes, targets)

@@ -39,6 +39,7 @@ def live_through_everything(hub):
 
     for role in ("agent", "viewer", "operator"):
         hub.post("/api/v1/tokens", name=f"some-{role}", role=role)
+    hub.post("/api/v1/tokens", name="some-team", role="operator", services=["orders-*"], seconds=86_400)
     hub.api.delete("/api/v1/tokens/some-operator").raise_for_status()
     viewer = _hashed("dummy-viewer-token")
     with hub.hub.database.writing() as connection:

@@ -11,6 +11,12 @@ class BadRequestError(RequestError):
     """The request holds a value that is missing or not allowed."""
 
 
+class ForbiddenError(RequestError):
+    """The request reaches beyond the services that its sender is limited to."""
+
+    status = 403
+
+
 class NotFoundError(RequestError):
     """The request names something that does not exist."""
 

@@ -70,7 +70,7 @@ class Hub:
         self.token_store = TokenStore(self.database, clock, settings.operator_token)
         self.token_store.make_first_token(settings.data / TOKEN_FILE)
         self._ramping = BackgroundJob(self._ramp, inline=self.database.shared)
-        self._tidying = BackgroundJob(lambda: self.monitor.tidy(leading=self.leading), inline=self.database.shared)
+        self._tidying = BackgroundJob(self._tidy, inline=self.database.shared)
         # A slow run of one of these is reported. Tidying is not, since a large fleet needs seconds even on a good disk.
         self._quick_jobs = (self.intake.saving, self.monitor.saving, self.pager.outbox.saving, self._ramping)
         self._runs_seen_at: dict[tuple[BackgroundJob, float], float] = {}
@@ -131,7 +131,7 @@ class Hub:
             self._tidying.run()
         if self.cluster.cut_off:
             self.switch_manager.on_new_policy()  # End the polls that wait here, so that enforcers ask another hub.
-        self.senders.notice_revoked({token.name for token in self.token_store.tokens()})
+        self.senders.notice_revoked({token.name for token in self.token_store.valid_tokens()})
         self.senders.forget_old()
         self.roster.tick()
         self.ticked_at = self.clock()
@@ -182,6 +182,11 @@ class Hub:
     def _ramp(self) -> None:
         with self.health.storing():
             self.switch_manager.tick()
+
+    def _tidy(self) -> None:
+        self.monitor.tidy(leading=self.leading)
+        with self.health.storing():
+            self.token_store.save_uses()
 
     def _report_slow_writes(self) -> None:
         """Warn if one run of a write job has been going on for _SLOW_WRITE_SECONDS."""

@@ -1,7 +1,10 @@
 """Tokens, their roles, and what each role allows."""
 
+from collections.abc import Sequence
 from enum import Flag, StrEnum, auto
 from typing import NamedTuple
+
+from stormwatch.hub.auth.scopes import UNLIMITED, AccessScope
 
 
 class Permission(Flag):
@@ -9,19 +12,21 @@ class Permission(Flag):
 
     SEND = auto()  # Send counts and traces, and be listed as an enforcer.
     READ = auto()  # See the UI, the status and the metrics.
-    OPERATE = auto()  # Change switches, manage tokens and send test pages.
+    OPERATE = auto()  # Act on services, as by changing a switch.
+    MANAGE = auto()  # Do what concerns every team: manage tokens and sessions, and send test pages.
 
 
 class Role(StrEnum):
-    """The set of permissions that a token is given when it is created."""
+    """The set of permissions that a token or a person is given."""
 
     AGENT = "agent"
     VIEWER = "viewer"
     OPERATOR = "operator"
 
-    @property
-    def permissions(self) -> Permission:
-        return {Role.AGENT: Permission.SEND, Role.VIEWER: Permission.READ, Role.OPERATOR: ~Permission(0)}[self]
+    def permissions(self, scopes: Sequence[AccessScope]) -> Permission:
+        if self is not Role.OPERATOR:
+            return Permission.SEND if self is Role.AGENT else Permission.READ
+        return ~Permission(0) if any(scope.is_unlimited for scope in scopes) else ~Permission.MANAGE
 
 
 class Token(NamedTuple):
@@ -31,3 +36,16 @@ class Token(NamedTuple):
     name: str
     role: Role
     created_at: float
+    scope: AccessScope = UNLIMITED
+    expires_at: float | None = None
+
+    @property
+    def scopes(self) -> tuple[AccessScope, ...]:
+        return (self.scope,)
+
+    @property
+    def permissions(self) -> Permission:
+        return self.role.permissions(self.scopes)
+
+    def has_expired(self, now: float) -> bool:
+        return self.expires_at is not None and now >= self.expires_at

@@ -11,9 +11,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import msgspec
 from sqlalchemy import Connection, select
 
-from stormwatch.hub.auth.roles import Role, Token
+from stormwatch.hub.auth.roles import Permission, Role, Token
+from stormwatch.hub.auth.scopes import UNLIMITED, AccessScope
 from stormwatch.hub.errors import BadRequestError, ConflictError, NotFoundError
 from stormwatch.hub.store import audit, schema
 from stormwatch.hub.store.atomic_file import atomic_file
@@ -27,6 +29,7 @@ MAX_SESSIONS = 1000  # The limit is for each token. Past it, the oldest session 
 FROM_ENVIRONMENT = "STORMWATCH_OPERATOR_TOKEN"
 _NAME = re.compile(r"(?=.{1,64}$)\w(?: ?[\w.@+-])*")
 _RESERVED_NAMES = ("stormwatch", AUTOPILOT, FROM_ENVIRONMENT)  # The audit log uses these names for other actors.
+_LONGEST_LIFE = 3650 * 86_400
 
 
 class TokenStore:
@@ -41,6 +44,8 @@ class TokenStore:
         self._lock = threading.Lock()
         self._tokens: dict[str, Token] = {}
         self._sessions: dict[str, tuple[str, float]] = {}  # Maps a cookie's hash to its token's id and its expiry.
+        self._used_at: dict[str, float] = {}  # When this hub last accepted each token, by its id.
+        self._saved_uses: dict[str, float] = {}
         token = Token(_hashed(operator_token), FROM_ENVIRONMENT, Role.OPERATOR, clock())
         self._from_environment = [token] if operator_token else []
         self.reload()
@@ -52,17 +57,46 @@ class TokenStore:
     def tokens(self) -> list[Token]:
         return sorted(self._tokens.values(), key=lambda token: token.created_at)
 
+    def valid_tokens(self) -> list[Token]:
+        return [token for token in self.tokens() if not token.has_expired(self._clock())]
+
     def by_secret(self, secret: str) -> Token | None:
-        return self._tokens.get(_hashed(secret))
+        """The token that has this secret, unless it has expired. This counts as a use of it."""
+        return self._use(_hashed(secret))
+
+    def expired(self, secret: str) -> Token | None:
+        """The token that has this secret, if it has expired."""
+        token = self._tokens.get(_hashed(secret))
+        return token if token and token.has_expired(self._clock()) else None
 
     def by_session(self, cookie: str) -> Token | None:
         token_id, expires_at = self._sessions.get(_hashed(cookie), ("", 0))
-        return self._tokens.get(token_id) if self._clock() < expires_at else None
+        return self._use(token_id) if self._clock() < expires_at else None
 
-    def was_revoked(self, cookie: str) -> bool:
-        """Whether this session was opened with a token that has since been revoked."""
-        session = self._sessions.get(_hashed(cookie))
-        return session is not None and session[0] not in self._tokens
+    def why_ended(self, cookie: str) -> str:
+        """Why a session that is not valid has ended, as a clause for its holder."""
+        if session := self._sessions.get(_hashed(cookie)):
+            if (token := self._tokens.get(session[0])) is None:
+                return "your token was revoked"
+            if token.has_expired(self._clock()):
+                return "your token expired"
+        return "your sign-in expired or was revoked"
+
+    def last_uses(self) -> dict[str, float]:
+        """When each token was last used, by its id. A use on another hub is seen once that hub has saved it."""
+        with self._database.reading() as connection:
+            stored = {row.id: row.last_used_at for row in connection.execute(select(schema.tokens)) if row.last_used_at}
+        return stored | {key: max(at, stored.get(key, 0)) for key, at in self._used_at.copy().items()}
+
+    def save_uses(self) -> None:
+        """Store the uses since the last call. Requests only note them in memory, so that they cost no write."""
+        uses, column = self._used_at.copy(), schema.tokens.c.last_used_at
+        if new := sorted(uses.items() - self._saved_uses.items()):
+            with self._database.writing(lock="tokens") as connection:
+                for token_id, at in new:
+                    is_older = (schema.tokens.c.id == token_id) & (column.is_(None) | (column < at))
+                    connection.execute(schema.tokens.update().where(is_older).values(last_used_at=at))
+            self._saved_uses = uses
 
     def make_first_token(self, path: Path) -> None:
         """Create an operator token and write it to `path`, unless that file already belongs to this database.
@@ -78,8 +112,7 @@ class TokenStore:
                 "The database is new, so the token in %s is from an earlier one and is being replaced.", path
             )
         with self._changing() as connection:
-            stored = [token for token in self._tokens.values() if token not in self._from_environment]
-            if self._database.shared and any(token.role is Role.OPERATOR for token in stored):
+            if self._database.shared and any(token not in self._from_environment for token in self._managers()):
                 return
             names = itertools.chain(["operator"], (f"operator-{number}" for number in itertools.count(2)))
             name = next(name for name in names if not self._named(name))
@@ -87,8 +120,14 @@ class TokenStore:
         with atomic_file(path, replace=True) as draft:
             draft.write_text(secret + "\n")
 
-    def create(self, name: str, role: Role, actor: str) -> tuple[Token, str]:
-        """Create a token, and return it with its secret."""
+    def create(
+        self, name: str, role: Role, actor: str, scope: AccessScope = UNLIMITED, seconds: float | None = None
+    ) -> tuple[Token, str]:
+        """Create a token that lasts for `seconds`, or else until it is revoked. Return it with its secret."""
+        if role is Role.VIEWER and not scope.is_unlimited:
+            raise BadRequestError("A viewer reads about every service, so only an agent or an operator takes a scope.")
+        if seconds is not None and not 1 <= seconds <= _LONGEST_LIFE:
+            raise BadRequestError("A token lasts from 1 second to 3650 days, or until it is revoked.")
         if not _NAME.fullmatch(name):
             raise BadRequestError(
                 "A token's name must be 1 to 64 letters, digits or ._@+-, with single spaces only between words."
@@ -98,7 +137,7 @@ class TokenStore:
         with self._changing() as connection:
             if taken := next((each.name for each in self.tokens() if _as_read(each.name) == _as_read(name)), None):
                 raise ConflictError(f"There is already a token called {taken!r}. Revoke it, or choose another name.")
-            return self._insert(connection, name, role, actor)
+            return self._insert(connection, name, role, actor, scope, seconds)
 
     def revoke(self, name: str, actor: str, *, even_if_last: bool = False) -> Token:
         """Delete a token. Its sessions stop working too, since each one is looked up through its token."""
@@ -108,10 +147,10 @@ class TokenStore:
                 raise NotFoundError(f"There is no token called {name[:64]!r}. See `stormwatch token list`.")
             if name == FROM_ENVIRONMENT:
                 raise ConflictError(f"To revoke that token, restart the hub without {FROM_ENVIRONMENT}.")
-            if not even_if_last and [each for each in self.tokens() if each.role is Role.OPERATOR] == [token]:
+            if not even_if_last and self._managers() == [token]:
                 raise ConflictError(
-                    f"{name!r} is the last operator's token, so it was not revoked. Without it nobody can change a "
-                    "switch or create a token. Create another operator's token first, or confirm it (--yes)."
+                    f"{name!r} is the last operator's token with no scope, so it was not revoked. Without it no token "
+                    "can change every switch or create a token. Create another first, or confirm it (--yes)."
                 )
             connection.execute(schema.tokens.delete().where(schema.tokens.c.id == token.id))
             entry = audit.AuditEntry(self._clock(), actor, "token_revoked", name, "", {"role": token.role})
@@ -145,19 +184,46 @@ class TokenStore:
 
     def _read(self, connection: Connection) -> None:
         rows = connection.execute(select(schema.tokens))
-        tokens = [Token(row.id, row.name, Role(row.role), row.created_at) for row in rows]
+        tokens = [
+            Token(row.id, row.name, Role(row.role), row.created_at, _stored_scope(row.scope), row.expires_at)
+            for row in rows
+        ]
         self._tokens = {token.id: token for token in (*tokens, *self._from_environment)}
         self._sessions = {row.id: (row.token_id, row.expires_at) for row in connection.execute(select(schema.sessions))}
 
-    def _insert(self, connection: Connection, name: str, role: Role, actor: str) -> tuple[Token, str]:
-        secret = f"sw_{secrets.token_urlsafe(32)}"
-        token = Token(_hashed(secret), name, role, self._clock())
-        connection.execute(schema.tokens.insert().values(token._asdict() | {"role": role.value}))
-        audit.append(connection, audit.AuditEntry(token.created_at, actor, "token_created", name, "", {"role": role}))
+    def _insert(
+        self,
+        connection: Connection,
+        name: str,
+        role: Role,
+        actor: str,
+        scope: AccessScope = UNLIMITED,
+        seconds: float | None = None,
+    ) -> tuple[Token, str]:
+        secret, now = f"sw_{secrets.token_urlsafe(32)}", self._clock()
+        token = Token(_hashed(secret), name, role, now, scope, None if seconds is None else now + seconds)
+        patterns = msgspec.to_builtins(scope)
+        connection.execute(schema.tokens.insert().values(token._asdict() | {"role": role.value, "scope": patterns}))
+        detail = {"role": role, **patterns} | ({"expires_at": token.expires_at} if token.expires_at else {})
+        audit.append(connection, audit.AuditEntry(now, actor, "token_created", name, "", detail))
         return token, secret
+
+    def _use(self, token_id: str) -> Token | None:
+        token, now = self._tokens.get(token_id), self._clock()
+        if token is None or token.has_expired(now):
+            return None
+        self._used_at[token_id] = now
+        return token
+
+    def _managers(self) -> list[Token]:
+        return [token for token in self.valid_tokens() if Permission.MANAGE in token.permissions]
 
     def _named(self, name: str) -> Token | None:
         return next((token for token in self._tokens.values() if token.name == name), None)
+
+
+def _stored_scope(document: object) -> AccessScope:
+    return UNLIMITED if document is None else msgspec.convert(document, AccessScope)
 
 
 def _as_read(name: str) -> str:

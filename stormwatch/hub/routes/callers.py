@@ -6,8 +6,11 @@ from typing import Annotated, NamedTuple
 from fastapi import Depends, HTTPException, Request
 
 from stormwatch.core.wire import TOKEN_HEADER
+from stormwatch.detect.report import iso_time
 from stormwatch.hub.auth.local import is_loopback
+from stormwatch.hub.auth.operators import OperatorRights
 from stormwatch.hub.auth.roles import Permission, Token
+from stormwatch.hub.auth.scopes import UNLIMITED, AccessScope
 from stormwatch.hub.hub import Hub
 
 COOKIE = "stormwatch_session"
@@ -21,6 +24,7 @@ _WORDING = {
     Permission.SEND: ("send counts", "an agent's token"),
     Permission.READ: ("read this", "a viewer's token to read, or an operator's token to change a switch"),
     Permission.OPERATE: ("do this", "an operator's token"),
+    Permission.MANAGE: ("do this", "an operator's token that has no scope"),
 }
 
 
@@ -29,6 +33,7 @@ class ApiCaller(NamedTuple):
 
     name: str | None  # The name of the caller's token, or None if the caller sent no token.
     permissions: Permission
+    scopes: tuple[AccessScope, ...] = (UNLIMITED,)  # The services that the caller may act on, or report for.
     signed_out: str = ""  # If the caller is a browser whose sign-in has ended, a sentence that says why.
 
 
@@ -37,13 +42,13 @@ def identify(request: Request) -> ApiCaller:
     hub: Hub = request.app.state.hub
     if (secret := _token_secret(request)) is not None:
         token = known_token(hub, secret)
-        return ApiCaller(token.name, token.role.permissions)
+        return ApiCaller(token.name, token.permissions, token.scopes)
     if (cookie := request.cookies.get(COOKIE)) and (signed_in := hub.token_store.by_session(cookie)):
         if request.method not in ("GET", "HEAD"):
             require_own_page(request)
-        return ApiCaller(signed_in.name, signed_in.role.permissions)
+        return ApiCaller(signed_in.name, signed_in.permissions, signed_in.scopes)
     permissions = Permission.SEND | Permission.READ if _is_local(request, hub) else Permission(0)
-    return ApiCaller(None, permissions, why_signed_out(request, hub))
+    return ApiCaller(None, permissions, signed_out=why_signed_out(request, hub))
 
 
 def why_signed_out(request: Request, hub: Hub) -> str:
@@ -51,7 +56,7 @@ def why_signed_out(request: Request, hub: Hub) -> str:
     cookie = request.cookies.get(COOKIE)
     if not cookie or hub.token_store.by_session(cookie):
         return ""
-    why = "your token was revoked" if hub.token_store.was_revoked(cookie) else "your sign-in expired or was revoked"
+    why = hub.token_store.why_ended(cookie)
     return f"You were signed out, because {why}. If you have tried to change a switch since, that change was not made."
 
 
@@ -59,6 +64,9 @@ def known_token(hub: Hub, secret: str) -> Token:
     """The token that has this secret. If there is none, the request is refused with a 401."""
     if token := hub.token_store.by_secret(secret.strip()):
         return token
+    if (token := hub.token_store.expired(secret.strip())) and token.expires_at:
+        when = iso_time(token.expires_at)
+        raise _unauthorized(f"The token {token.name!r} expired at {when}. Ask for a new one. Nothing was changed.")
     raise _unauthorized("The hub does not know this token. It may have been revoked. Nothing was changed.")
 
 
@@ -89,11 +97,24 @@ def require(caller: ApiCaller, permissions: Permission) -> ApiCaller:
     raise HTTPException(403, f"The token {caller.name!r} may not {action}. Use {token}.")
 
 
+def rights_of(hub: Hub, caller: ApiCaller) -> OperatorRights:
+    return OperatorRights(hub, caller.name or "", caller.scopes if Permission.OPERATE in caller.permissions else ())
+
+
 async def _operator(request: Request) -> str:
-    return require(identify(request), Permission.OPERATE).name or ""
+    return require(identify(request), Permission.MANAGE).name or ""
+
+
+async def _scoped_operator(request: Request) -> OperatorRights:
+    return rights_of(request.app.state.hub, require(identify(request), Permission.OPERATE))
 
 
 Operator = Annotated[str, Depends(_operator)]
+"""The name of an operator who has no scope. Use it for a route that concerns every team."""
+
+ScopedOperator = Annotated[OperatorRights, Depends(_scoped_operator)]
+"""Any operator. The route must call `require` with the services that it acts on."""
+
 Reader = Annotated[ApiCaller, Depends(needs(Permission.READ))]
 
 

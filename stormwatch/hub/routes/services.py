@@ -7,7 +7,7 @@ from fastapi.responses import JSONResponse
 from stormwatch.core.policy import ANY, Scope
 from stormwatch.hub.errors import NotFoundError
 from stormwatch.hub.routes.body import SmallBody, parse
-from stormwatch.hub.routes.callers import Operator
+from stormwatch.hub.routes.callers import ScopedOperator
 from stormwatch.hub.routes.common import TheHub
 
 router = APIRouter(prefix="/api/v1/services")
@@ -22,7 +22,7 @@ class _ForgetBody(msgspec.Struct, forbid_unknown_fields=True):
 
 
 @router.post("/forget")
-def forget(hub: TheHub, actor: Operator, body: SmallBody) -> JSONResponse:
+def forget(hub: TheHub, operator: ScopedOperator, body: SmallBody) -> JSONResponse:
     """Forget the matching services that have stopped reporting, and list them."""
     asked = parse(body, _ForgetBody)
     scope = Scope(asked.environment, asked.site, asked.service)
@@ -32,7 +32,8 @@ def forget(hub: TheHub, actor: Operator, body: SmallBody) -> JSONResponse:
             f"No service called {asked.service[:64]!r} has stopped reporting there, so nothing was forgotten. "
             "`stormwatch status` lists those that have."
         )
-    hub.roster.forget(services, actor)
+    operator.require(*sorted(services))
+    hub.roster.forget(services, operator.name)
     with hub.monitor.lock:
         edges = [edge for edge in hub.monitor.totals.edges if edge.owner in services]
         hub.monitor.totals.forget([*edges, *services])

@@ -36,7 +36,7 @@ def redirect_to_form(request: Request) -> RedirectResponse:
 def sign_in(request: Request, hub: TheHub, body: SmallBody) -> JSONResponse:
     require_own_page(request)
     token = known_token(hub, parse(body, _SignInBody).token)
-    if Permission.READ not in token.role.permissions:
+    if Permission.READ not in token.permissions:
         raise HTTPException(403, "This is an agent's token. Sign in with a viewer's or an operator's.")
     response = JSONResponse({"name": token.name, "role": token.role.value})
     secure = request.url.scheme == "https" or hub.settings.config.public_url.startswith("https:")

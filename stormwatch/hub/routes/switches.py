@@ -11,7 +11,7 @@ from stormwatch.core.policy import Level, Scope
 from stormwatch.hub.auth.roles import Permission
 from stormwatch.hub.errors import BadRequestError, ConflictError
 from stormwatch.hub.routes.body import SmallBody, parse
-from stormwatch.hub.routes.callers import Operator, needs
+from stormwatch.hub.routes.callers import ScopedOperator, needs
 from stormwatch.hub.routes.common import TheHub
 from stormwatch.hub.store import audit as stored_audit
 from stormwatch.hub.store.documents import stored_switches
@@ -84,16 +84,17 @@ def preview(hub: TheHub, body: SmallBody) -> JSONResponse:
 
 
 @router.post("/switches")
-def flip(hub: TheHub, actor: Operator, body: SmallBody) -> JSONResponse:
+def flip(hub: TheHub, operator: ScopedOperator, body: SmallBody) -> JSONResponse:
     asked = parse(body, _NewSwitchBody)
     request = asked.to_request()
+    operator.require_switch(request.scope)
     if unsafe := why_unsafe_in_a_drill(request.scope, hub.monitor.open_storms()):
         raise ConflictError(unsafe)
     reached = environments(request.scope, hub.monitor.known_edges(), hub.monitor.known_services())
     if len(reached) > 1 and not asked.confirm:
         names = ", ".join(map(repr, reached))
         raise ConflictError(f"This scope reaches several environments: {names}. Name one, or confirm it (--yes).")
-    return JSONResponse(switch_report(hub, hub.switch_manager.flip(request, actor)), 201)
+    return JSONResponse(switch_report(hub, hub.switch_manager.flip(request, operator.name)), 201)
 
 
 @router.get("/switches/{switch_id}", dependencies=_FOR_READERS)
@@ -102,16 +103,18 @@ def one_switch(hub: TheHub, switch_id: str) -> JSONResponse:
 
 
 @router.post("/switches/{switch_id}/extend")
-def extend(hub: TheHub, actor: Operator, switch_id: str, body: SmallBody) -> JSONResponse:
+def extend(hub: TheHub, operator: ScopedOperator, switch_id: str, body: SmallBody) -> JSONResponse:
     asked = parse(body, _ExtendBody)
-    switch = hub.switch_manager.extend(switch_id, asked.seconds, actor, asked.reason, asked.revision)
+    operator.require_switch(hub.switch_manager.get(switch_id).scope)
+    switch = hub.switch_manager.extend(switch_id, asked.seconds, operator.name, asked.reason, asked.revision)
     return JSONResponse(switch_report(hub, switch))
 
 
 @router.post("/switches/{switch_id}/release")
-def release(hub: TheHub, actor: Operator, switch_id: str, body: SmallBody) -> JSONResponse:
+def release(hub: TheHub, operator: ScopedOperator, switch_id: str, body: SmallBody) -> JSONResponse:
     asked = parse(body, _ReleaseBody)
-    switch = hub.switch_manager.release(switch_id, asked.now, actor, asked.reason, asked.revision)
+    operator.require(hub.switch_manager.get(switch_id).scope)
+    switch = hub.switch_manager.release(switch_id, asked.now, operator.name, asked.reason, asked.revision)
     return JSONResponse(switch_report(hub, switch))
 
 

@@ -55,7 +55,7 @@ def create_app(hub: Hub) -> FastAPI:
         (status.router, Permission.READ),
         (pages.router, Permission.READ),
         (services.router, Permission.OPERATE),
-        (tokens.router, Permission.OPERATE),
+        (tokens.router, Permission.MANAGE),
     ):
         app.include_router(router, dependencies=[Depends(needs(permission))])
 

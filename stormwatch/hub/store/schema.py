@@ -100,14 +100,18 @@ tokens = Table(
     Column("name", Text, nullable=False, unique=True),
     Column("role", Text, nullable=False),
     Column("created_at", Double, nullable=False),
+    Column("scope", JSON),  # Null allows every service.
+    Column("expires_at", Double),
+    Column("last_used_at", Double),
 )
 
 sessions = Table(
     "sessions",
     metadata,
     Column("id", Text, primary_key=True),  # The cookie's SHA-256.
-    Column("token_id", Text, nullable=False),
+    Column("token_id", Text, nullable=False),  # It is empty in the session of a person.
     Column("expires_at", Double, nullable=False),
+    Column("person", JSON),  # What the identity provider said of someone who signed in through it.
 )
 
 pages = Table(

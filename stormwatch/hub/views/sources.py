@@ -35,7 +35,8 @@ def _sender(status: SenderStatus, version: str, now: float) -> Document:
         problems.append(f"It could not parse {lines.skipped:,} of {plural(lines.read + lines.skipped, 'line')}.")
     fault = ""
     if status.revoked:
-        fault, problems = "Token revoked", [f"Its token, {status.token}, was revoked. Give it a new one.", *problems]
+        fault = "Token revoked"
+        problems = [f"Its token, {status.token}, was revoked or has expired. Give it a new one.", *problems]
     elif here and (trouble := reading_trouble(status)):
         fault, problems = "Not reading", [trouble, *problems]
     entry = _entry(now - status.heard_at, here, enforces, reach)

@@ -1,0 +1,170 @@
+import json
+from pathlib import Path
+
+import pytest
+from sqlalchemy import event
+
+from stormwatch.core.wire import ENFORCER_HEADER, Sender
+from stormwatch.hub.auth.tokens import _hashed
+from tests.faults.test_database import execute, restored
+from tests.support.clocked_hub import CHAT, clocked_hub, traffic
+
+OWN_PAGE = {"X-Stormwatch-Page": "1"}
+PAYMENTS = {"environment": "prod", "service": "payments-api"}
+
+
+def holder(hub, name="payments", role="operator", **limits):
+    return hub.client(hub.post("/api/v1/tokens", name=name, role=role, **limits)["token"])
+
+
+def flip(client, /, **scope):
+    return client.post("/api/v1/switches", json={"level": "tight", "reason": "test", "scope": scope, "confirm": True})
+
+
+def listed(hub, name):
+    return next(token for token in hub.get("/api/v1/tokens") if token["name"] == name)
+
+
+@pytest.fixture
+def team(hub):
+    return holder(hub, services=["payments-*", "?"], environments=["prod", "eu-*"])
+
+
+@pytest.mark.parametrize(
+    ("scope", "code"),
+    [
+        (PAYMENTS, 201),
+        (PAYMENTS | {"environment": "eu-1", "target": "db:5432"}, 201),
+        (PAYMENTS | {"route": "GET /cart"}, 201),
+        (PAYMENTS | {"service": " payments-api "}, 201),
+        (PAYMENTS | {"service": "chat"}, 403),
+        (PAYMENTS | {"service": "Payments-api"}, 403),
+        (PAYMENTS | {"service": "*"}, 403),
+        (PAYMENTS | {"service": " * "}, 403),
+        (PAYMENTS | {"environment": "staging"}, 403),
+        (PAYMENTS | {"environment": ""}, 403),
+        ({"service": "payments-api"}, 403),
+        ({"environment": "prod", "target": "payments-db"}, 403),
+        ({"environment": "prod", "client": "payments-api"}, 403),
+        ({}, 403),
+    ],
+)
+def test_a_scoped_operator_flips_only_what_lies_wholly_inside_the_scope(hub, team, scope, code):
+    assert flip(team, **scope).status_code == code
+    assert len(hub.get("/api/v1/switches")) == (code == 201)
+
+
+def test_an_operator_of_one_environment_may_switch_all_of_it(hub):
+    staging = holder(hub, environments=["staging"])
+
+    assert flip(staging, environment="staging", target="db").status_code == 201
+    assert flip(staging, target="db").status_code == 403
+
+
+@pytest.mark.parametrize("action", ["extend", "release"])
+def test_a_scoped_operator_changes_only_the_switches_inside_the_scope(hub, team, action):
+    own, wider = hub.flip(scope=PAYMENTS), hub.flip(scope={"environment": "prod"})
+
+    assert team.post(f"/api/v1/switches/{own['id']}/{action}", json={}).status_code == 200
+    assert team.post(f"/api/v1/switches/{wider['id']}/{action}", json={}).status_code == 403
+    assert hub.switch(wider)["revision"] == 1
+
+
+def test_a_refusal_gives_the_scope_and_names_who_can(hub, team):
+    holder(hub, "chat on call", services=["chat"])
+    holder(hub, "search on call", services=["search"])
+
+    error = flip(team, environment="prod", service="chat").json()["error"]
+
+    assert "may act only on payments-* or ? in prod or eu-*, and this covers chat in prod" in error
+    assert "Ask someone who can: the token chat on call, " in error
+    assert "search" not in error
+
+
+def test_a_switch_that_a_mesh_would_apply_to_other_teams_is_refused(hub, team):
+    hub.run(3, traffic(CHAT._replace(model="")))
+    assert flip(team, **PAYMENTS, target="api.example.com").status_code == 201
+    mesh = Sender("mesh", "gateway", environment="prod", service="*", mode="enforce")
+    hub.api.get("/api/v1/policy", headers={ENFORCER_HEADER: json.dumps(mesh.to_document())})
+
+    assert "all callers of api.example.com, including chat" in flip(team, **PAYMENTS, target="api.example.com").text
+    assert flip(team, **PAYMENTS, target="payments-db").status_code == 201
+    assert flip(team, **PAYMENTS).status_code == 201
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"services": []},
+        {"services": [""]},
+        {"environments": ["a\n"]},
+        {"seconds": 0},
+        {"seconds": 1e300},
+        {"role": "viewer", "services": ["chat"]},
+        {"name": "autopilot"},
+        {"name": "AutoPilot"},
+    ],
+)
+def test_a_token_that_makes_no_sense_is_not_created(hub, wrong):
+    assert hub.api.post("/api/v1/tokens", json={"name": "new", "role": "operator"} | wrong).status_code == 400
+
+
+def test_a_scope_outlasts_a_restart(hub):
+    secret = hub.post("/api/v1/tokens", name="payments", role="operator", services=["payments-*"])["token"]
+    hub.restart()
+
+    assert [flip(hub.client(secret), service=name).status_code for name in ("payments-api", "chat")] == [201, 403]
+
+
+def test_a_scoped_token_does_not_count_as_a_spare_for_the_last_operators(tmp_path):
+    with clocked_hub(tmp_path, operator_token="") as hub:
+        last = hub.client((tmp_path / "operator.token").read_text().strip())
+        last.post("/api/v1/tokens", json={"name": "team", "role": "operator", "services": ["chat"]})
+        last.post("/api/v1/tokens", json={"name": "brief", "role": "operator", "seconds": 1})
+        hub.now += 2
+
+        assert last.delete("/api/v1/tokens/operator").status_code == 409
+
+
+def test_a_token_and_its_sessions_stop_when_it_expires(hub):
+    secret = hub.post("/api/v1/tokens", name="brief", role="operator", seconds=60)["token"]
+    browser = hub.client(base_url="http://hub.example")
+    browser.post("/sign-in", json={"token": secret}, headers=OWN_PAGE)
+    hub.now += 59
+    assert [each.get("/api/v1/status").status_code for each in (hub.client(secret), browser)] == [200, 200]
+
+    hub.now += 1
+
+    assert f"'brief' expired at {listed(hub, 'brief')['expires_at']}" in flip(hub.client(secret)).json()["error"]
+    assert "your token expired" in browser.get("/api/v1/status").json()["error"]
+    assert browser.post("/sign-in", json={"token": secret}, headers=OWN_PAGE).status_code == 401
+    assert listed(hub, "brief")["expired"]
+
+
+def test_a_last_use_is_shown_at_once_and_saved_later_in_one_write(hub):
+    viewer, writes = holder(hub, "screen", "viewer"), []
+    assert listed(hub, "screen")["last_used_at"] is None
+    event.listen(hub.hub.database._writer, "before_cursor_execute", lambda *call: writes.append(call[2]))
+    hub.now += 100
+    for _ in range(5):
+        viewer.get("/api/v1/policy").raise_for_status()
+    used_at = listed(hub, "screen")["last_used_at"]
+    assert (used_at, writes) == ("2026-09-21T14:15:00Z", [])
+
+    hub.run(60)
+    hub.restart()
+
+    assert listed(hub, "screen")["last_used_at"] == used_at
+
+
+def test_the_tokens_of_an_earlier_release_keep_their_rights(tmp_path):
+    file = restored(Path(__file__).parents[1] / "faults" / "schemas" / "0002.sql", tmp_path)
+    execute(file, f"INSERT INTO tokens VALUES ('{_hashed('dummy-old-token')}', 'autopilot', 'operator', 1)")
+
+    with clocked_hub(tmp_path) as hub:
+        old = hub.client("dummy-old-token")
+
+        assert flip(old, service="new").json()["actor"] == "autopilot (token)"
+        limits = {(*each["services"], *each["environments"], each["expires_at"]) for each in hub.get("/api/v1/tokens")}
+        assert limits == {("*", "*", None)}
+        assert old.delete("/api/v1/tokens/autopilot (token)").status_code == 200

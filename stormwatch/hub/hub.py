@@ -22,6 +22,7 @@ from stormwatch.hub.paging.pager import Pager
 from stormwatch.hub.server.background import BackgroundJob, running_threads
 from stormwatch.hub.server.clock import HubClock
 from stormwatch.hub.server.cluster import Cluster
+from stormwatch.hub.silences.manager import SilenceManager
 from stormwatch.hub.state.monitor import Monitor
 from stormwatch.hub.store import hubs
 from stormwatch.hub.store.database import Database, StoreError
@@ -62,11 +63,14 @@ class Hub:
         self.roster = ServiceRoster(self.database, self.senders, self.health, clock)
         self.intake = Intake(self.database, queue, self.monitor, self.senders, self.roster, clock)
         self.switch_manager = SwitchManager(self.database, self.monitor, self.senders, clock)
+        self.silences = SilenceManager(self.database, self.monitor, clock)
         self._advisor = IncidentAdvisor(self.monitor, self.switch_manager.coverage, clock)
         self.processes = ProcessTracker(self.senders, clock)
         self.spans = SpanIntake(self.intake, self.health, self.processes, clock)
         self.cluster = Cluster(self.database, clock, self.senders, self.health)
-        self.pager = Pager(settings, self.database, self.monitor, self.switch_manager, clock, lambda: self.leading)
+        self.pager = Pager(
+            settings, self.database, self.monitor, self.switch_manager, self.silences, clock, lambda: self.leading
+        )
         self.token_store = TokenStore(self.database, clock, settings.operator_token)
         self.token_store.make_first_token(settings.data / TOKEN_FILE)
         self._ramping = BackgroundJob(self._ramp, inline=self.database.shared)
@@ -158,8 +162,9 @@ class Hub:
             yield
 
     def reload(self) -> None:
-        """Load what other hubs have changed: switches, tokens and test pages."""
+        """Load what other hubs have changed: switches, silences, tokens and test pages."""
         self.switch_manager.reload()
+        self.silences.reload()
         self.token_store.reload()
         self.pager.outbox.take_up_trials()
 
@@ -204,6 +209,7 @@ class Hub:
             if self.database.shared:  # On SQLite, the copy in memory is never older than the stored one.
                 self.pager.outbox.reload()
                 self.switch_manager.reload()
+                self.silences.reload()
         self._term = term
 
     def _follow_clock(self) -> None:

@@ -63,6 +63,7 @@ def of_switches(
     storms: Collection[Storm],
     manager: SwitchManager,
     open_pages: Iterable[Page],
+    is_silenced: Callable[[Edge], bool],
     now: float,
 ) -> Iterator[PageCause]:
     """Yield a cause for each switch that is about to expire while it holds back all or part of a storm.
@@ -93,7 +94,7 @@ def of_switches(
                 [_edge_of(was_paged)] if was_paged and "storm_id" not in was_paged.labels else manager.held_back(switch)
             )
             if left := [edge for edge in edges if not any(other.scope.covers(edge) for other in successors)]:
-                yield PageCause(page_id, Severity.CRITICAL, [], switch, left[0])
+                yield PageCause(page_id, Severity.CRITICAL, [], switch, min(left, key=is_silenced))
     # A page stays open after its switch expires. Resolving it would silence the pager just as the storm returns.
     for page in paged.values():
         if now >= (page.deadline or 0):

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from stormwatch.core.page_delivery import PageDelivery
-from stormwatch.hub.paging.page import HOLD_SECONDS, Page, PageEvent
+from stormwatch.hub.paging.page import HOLD_SECONDS, Page, PageEvent, PageOutcome, PageResolution
 from stormwatch.hub.server.background import BackgroundJob
 from stormwatch.hub.store import pages as stored_pages
 from stormwatch.hub.store.database import Database, StoreError
@@ -21,6 +21,7 @@ from stormwatch.hub.store.pages import Told
 logger = logging.getLogger("stormwatch.hub")
 
 _GIVE_UP_SECONDS = 86_400  # A resolve is dropped after this long. A trigger is retried for as long as its page is open.
+_WITHDRAWN = "A silence has held back this page. The storm is not over, and pages again if it outlasts the silence."
 
 
 class PageOutbox:
@@ -61,7 +62,7 @@ class PageOutbox:
     def changing(self) -> Iterator[None]:
         """Hold the lock for a change, and save it afterwards.
 
-        Call `put`, `update`, `address`, `confirm` and `forget_old` only inside this block.
+        Call `put`, `update`, `address`, `latest`, `confirm` and `forget_old` only inside this block.
         """
         with self._lock:
             yield
@@ -74,16 +75,21 @@ class PageOutbox:
         self._told.setdefault(page.id, {})
         self._unsaved.add(page.id)
 
-    def update(self, page: Page) -> None:
-        """Replace an open page's text, and have each of its receivers told again."""
+    def update(self, page: Page, receivers: Collection[str] | None = None) -> None:
+        """Replace an open page's text, and have these receivers told again. By default that is all of its receivers."""
         self.put(page)
-        self._told[page.id] = dict.fromkeys(self._told[page.id])
+        self._told[page.id] |= dict.fromkeys(self._told[page.id] if receivers is None else receivers)
 
     def address(self, page_id: str, receiver: str) -> None:
         """Record that a receiver should be told about a page."""
         if receiver not in self._told[page_id]:
             self._told[page_id][receiver] = None
+        if receiver not in self._pages[page_id].deliveries:
             self._record(page_id, PageDelivery(receiver))
+
+    def latest(self, page_id: str) -> Page:
+        """Return a page with the changes that have been made to it in this block."""
+        return self._pages[page_id]
 
     def confirm(self, page_ids: Collection[str]) -> None:
         """Set which pages are still true. Triggers are sent only for these."""
@@ -104,13 +110,13 @@ class PageOutbox:
     def sending(self, page: Page, receiver: str) -> None:
         """Record that a trigger is about to be sent. If the hub is killed now, the page must still be resolved."""
         with self.changing():
-            if (delivery := self._delivery(page, receiver)) and delivery.accepted_at is None and not page.ending:
+            if (delivery := self._delivery(page, receiver)) and delivery.accepted_at is None and _is_trigger(page):
                 self._record(page.id, replace(delivery, unanswered=delivery.unanswered + 1))
 
     def delivered(self, page: Page, receiver: str, now: float) -> None:
         """Record that a receiver accepted `page`, in the state in which it was sent. It may have ended since."""
         with self.changing():
-            if (told := self._told.get(page.id)) is not None:
+            if (told := self._told.get(page.id)) is not None and not self._settle(page, receiver):
                 delivery = self._delivery(page, receiver) or PageDelivery(receiver)
                 accepted_at = delivery.accepted_at or (None if page.ending else int(now))
                 if told.get(receiver) is not page.event or delivery.error:
@@ -122,7 +128,7 @@ class PageOutbox:
         """Record why a receiver did not accept `page`. Call it after `sending`."""
         with self.changing():
             if delivery := self._delivery(page, receiver):
-                refused = not (may_have_arrived or page.ending) and delivery.accepted_at is None
+                refused = _is_trigger(page) and not may_have_arrived and delivery.accepted_at is None
                 self._record(page.id, replace(delivery, error=error, unanswered=delivery.unanswered - refused))
 
     def errors(self) -> dict[str, str]:
@@ -138,13 +144,36 @@ class PageOutbox:
 
     def owed(self, receiver: str) -> list[Page]:
         """Return the pages whose current state the receiver has not accepted yet."""
-        untold = [page for page, told in self._addressed_to(receiver) if _lacks(page, receiver, told)]
-        return [page for page in untold if page.ending or page.id in self._current]
+        messages = (self._message(page, receiver, told) for page, told in self._addressed_to(receiver))
+        return [page for page in messages if page]
 
     def firing(self, receiver: str, now: float) -> list[Page]:
         """Return the open pages whose trigger the receiver has accepted."""
         triggered = [page for page, told in self._addressed_to(receiver) if told is PageEvent.TRIGGER]
-        return [page for page in triggered if page.is_firing(now)]
+        return [page for page in triggered if page.is_firing(now) and not page.state_of(receiver).silenced]
+
+    def _message(self, page: Page, receiver: str, told: PageEvent | None) -> Page | None:
+        """Return the page in the form in which a receiver must be sent it next, or None if it is owed nothing."""
+        state, lacks = page.state_of(receiver), _lacks(page, receiver, told)
+        if page.ending:
+            return page if lacks else None
+        if state.owed is PageEvent.RESOLVE:
+            return replace(page, ending=PageResolution(page.updated_at, PageOutcome.UNKNOWN, _WITHDRAWN))
+        if lacks and page.id in self._current and not state.silenced:
+            return page
+        return replace(page, acknowledging=True) if state.owed and page.may_have_reached(receiver) else None
+
+    def _settle(self, sent: Page, receiver: str) -> bool:
+        """If `sent` was an acknowledgement or a withdrawal, record that it was accepted, and return True."""
+        page = self._pages[sent.id]
+        state = page.state_of(receiver)
+        is_withdrawal = sent.event is state.owed is PageEvent.RESOLVE and not page.ending
+        if not (sent.acknowledging or is_withdrawal):
+            return False
+        owed = None if state.owed is sent.event else state.owed
+        self.put(page.with_state(receiver, replace(state, owed=owed, withdrawn=state.withdrawn + is_withdrawal)))
+        self._record(page.id, replace(page.deliveries[receiver], error=""))
+        return True
 
     def _addressed_to(self, receiver: str) -> list[tuple[Page, PageEvent | None]]:
         """Return the receiver's pages, each with the last event that it accepted. Only the leader has any to send."""
@@ -180,6 +209,10 @@ class PageOutbox:
             with self._lock:
                 self._unsaved -= {page_id for page_id, state in states.items() if self._state(page_id) == state}
             self._failing = False
+
+
+def _is_trigger(page: Page) -> bool:
+    return page.event is PageEvent.TRIGGER
 
 
 def _lacks(page: Page, receiver: str, told: PageEvent | None) -> bool:

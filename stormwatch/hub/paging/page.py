@@ -1,6 +1,6 @@
 """A page is one notification to the people on call. It opens with a trigger and closes with a resolve."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from stormwatch.core.page_delivery import PageDelivery
@@ -21,9 +21,10 @@ TRIAL = "StormwatchTrial"
 
 
 class PageEvent(StrEnum):
-    """The two messages that a receiver gets about a page."""
+    """The messages that a receiver gets about a page."""
 
     TRIGGER = "trigger"
+    ACKNOWLEDGE = "acknowledge"
     RESOLVE = "resolve"
 
 
@@ -43,6 +44,16 @@ class PageResolution:
     at: float
     outcome: PageOutcome
     text: str
+
+
+@dataclass(frozen=True, slots=True)
+class ReceiverState:
+    """What silences and acknowledgements have done to one receiver's copy of an open page."""
+
+    silenced: bool = False  # It is sent no trigger.
+    owed: PageEvent | None = None  # An acknowledgement, or a resolve that withdraws its copy while the page stays open.
+    withdrawn: int = 0  # How often its copy has been withdrawn.
+    acknowledged_at: float | None = None  # The latest acknowledgement that has been dealt with, or 0 for none.
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +78,9 @@ class Page:
     updates: int = 0  # How often its trigger has been sent again with a new summary and description.
     updated_at: float = 0
     brief: tuple[str, ...] = ()  # At most three short lines, which a chat message shows in place of the description.
+    silenced: bool = False  # All of its storms are silenced.
+    states: dict[str, ReceiverState] = field(default_factory=dict)  # The key is the receiver's name.
+    acknowledging: bool = False  # This is set only on the copy from which an acknowledgement is sent.
 
     @property
     def title(self) -> str:
@@ -84,14 +98,25 @@ class Page:
     @property
     def event(self) -> PageEvent:
         """The last message that each receiver should have been sent."""
+        if self.acknowledging:
+            return PageEvent.ACKNOWLEDGE
         return PageEvent.RESOLVE if self.ending else PageEvent.TRIGGER
 
+    def state_of(self, receiver: str) -> ReceiverState:
+        return self.states.get(receiver) or ReceiverState()
+
+    def with_state(self, receiver: str, state: ReceiverState) -> "Page":
+        return replace(self, states=self.states | {receiver: state})
+
+    def may_have_reached(self, receiver: str) -> bool:
+        return receiver not in self.deliveries or not self.deliveries[receiver].never_arrived
+
     def is_firing(self, now: float) -> bool:
-        """Whether the page is open and recent.
+        """Whether the page is open, recent and not silenced.
 
         Prometheus drops it after HOLD_SECONDS, and firing then would page again.
         """
-        return not self.ending and now - max(self.opened_at, self.renewed_at) <= HOLD_SECONDS
+        return not (self.ending or self.silenced) and now - max(self.opened_at, self.renewed_at) <= HOLD_SECONDS
 
     def url(self, hub_url: str) -> str:
         return f"{hub_url}/storms/{self.labels['storm_id']}" if "storm_id" in self.labels else f"{hub_url}/"

@@ -1,23 +1,27 @@
 """Opens and ends pages on each tick, so that they match the current storms and switches."""
 
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import replace
 
+from stormwatch.core.keys import Edge, Service
+from stormwatch.core.policy import Scope
 from stormwatch.core.storms import Severity, Storm
 from stormwatch.detect.report import storm_report
 from stormwatch.hub.config.file import ConfigError
 from stormwatch.hub.config.settings import Settings
 from stormwatch.hub.errors import BadRequestError, NotFoundError
-from stormwatch.hub.paging import causes
+from stormwatch.hub.paging import causes, silencing
 from stormwatch.hub.paging.causes import PageCause
 from stormwatch.hub.paging.outbox import PageOutbox
 from stormwatch.hub.paging.page import SWITCH_EXPIRING, TRIAL, Page, PageOutcome, PageResolution
+from stormwatch.hub.paging.receivers.receiver import Receiver
 from stormwatch.hub.paging.sending import TIMEOUT_SECONDS, SendError
 from stormwatch.hub.paging.worker import NotificationWorker
 from stormwatch.hub.server.background import running_threads
+from stormwatch.hub.silences.manager import SilenceManager
 from stormwatch.hub.state.monitor import Monitor
 from stormwatch.hub.store.database import Database, StoreError
 from stormwatch.hub.switches.manager import SwitchManager
@@ -43,6 +47,7 @@ class Pager:
         database: Database,
         monitor: Monitor,
         switch_manager: SwitchManager,
+        silences: SilenceManager,
         clock: Callable[[], float],
         leading: Callable[[], bool],
     ) -> None:
@@ -57,6 +62,8 @@ class Pager:
         self._rules = settings.config.labels
         self._monitor = monitor
         self._switch_manager = switch_manager
+        self._silences = silences
+        self._receivers = receivers
         self._clock = clock
         self._wanted_since: dict[str, float] = {}
 
@@ -65,12 +72,20 @@ class Pager:
         storms = self._monitor.open_storms()
         with self.outbox.changing():
             still_open = {page.id: page for page in self.outbox.pages.values() if not page.ending}
-            expiring = causes.of_switches(storms, self._switch_manager, still_open.values(), now)
-            wanted = {cause.id: cause for cause in (*causes.of_incidents(storms), *expiring)}
+            expiring = list(
+                causes.of_switches(storms, self._switch_manager, still_open.values(), self._is_silenced, now)
+            )
+            incidents = causes.of_incidents(storm for storm in storms if not storm.silence)
+            wanted = {
+                cause.id: cause for cause in (*incidents, *silencing.without_silenced(expiring, self._is_silenced))
+            }
             self._wanted_since = {page_id: self._wanted_since.get(page_id, now) for page_id in wanted}
             current = {cause.id for cause in wanted.values() if cause.is_current(now)}
+            opened = set()
             for cause in wanted.values():
                 if page := still_open.get(cause.id):
+                    if cause.id in current:
+                        page = self._end_silence(page, cause, now)
                     if cause.id in current and (updated := causes.updated_page(page, cause, self._rules, now)):
                         self.outbox.update(page := updated)
                     self._renew(page, cause.id in current, now)
@@ -78,9 +93,16 @@ class Pager:
                 elif cause.id in current and self._has_waited(cause, now):
                     self.outbox.put(causes.new_page(cause, self._rules, now))
                     self._address(cause)
-            for page in still_open.values():
-                if page.id not in wanted and (ending := self._ending(page, storms, now)):
+                    opened.add(cause.id)
+            of_switches, open_storms = {cause.id: cause for cause in expiring}, silencing.OpenStorms(storms)
+            for page in map(self.outbox.latest, still_open):
+                of_switch = of_switches.get(page.id)
+                owners = of_switch.owners if of_switch else open_storms.silenced_owners(page)
+                if page.id in wanted or owners:
+                    self._silence(page, wanted.get(page.id), owners, now)
+                elif ending := self._ending(page, storms, now):
                     self.outbox.put(replace(page, ending=ending))
+            self._acknowledge(still_open.keys() | opened, open_storms)
             self.outbox.confirm(current)
             self.outbox.forget_old(now)
         self._record_deliveries(wanted.values())
@@ -166,9 +188,39 @@ class Pager:
         return cause.severity is Severity.CRITICAL or now - self._wanted_since[cause.id] >= _WARNING_WAIT
 
     def _address(self, cause: PageCause) -> None:
-        for worker in self.workers:
-            if any(worker.receiver.takes(cause.severity, owner) for owner in cause.owners):
-                self.outbox.address(cause.id, worker.receiver.name)
+        for receiver in self._receivers_of(cause.severity, cause.owners):
+            self.outbox.address(cause.id, receiver.name)
+
+    def _receivers_of(self, severity: Severity, owners: Collection[Service]) -> list[Receiver]:
+        return [each for each in self._receivers if any(each.takes(severity, owner) for owner in owners)]
+
+    def _is_silenced(self, edge: Edge) -> bool:
+        return self._silences.silence_of(Scope(*edge)) is not None
+
+    def _silence(self, page: Page, cause: PageCause | None, owners: Collection[Service], now: float) -> None:
+        """Silence the receivers that take only `owners`' part of a page. `cause` is the part that is not silenced."""
+        if cause is None:
+            changed = silencing.silenced(replace(page, silenced=True), self._receivers)
+        else:
+            still_paged = {each.name for each in self._receivers_of(cause.severity, cause.owners)}
+            quiet = [each for each in self._receivers_of(page.severity, owners) if each.name not in still_paged]
+            changed = silencing.silenced(page, quiet)
+        if changed != page:
+            self.outbox.put(replace(changed, updated_at=now))
+
+    def _end_silence(self, page: Page, cause: PageCause, now: float) -> Page:
+        """Page again each silenced receiver that takes a storm which is not silenced."""
+        paged = self._receivers_of(cause.severity, cause.owners)
+        woken = [receiver for receiver in paged if page.state_of(receiver.name).silenced]
+        if woken or page.silenced:
+            page = silencing.paged_again(page, causes.new_page(cause, self._rules, now), woken)
+            self.outbox.update(page, [receiver.name for receiver in woken])
+        return page
+
+    def _acknowledge(self, page_ids: Iterable[str], storms: silencing.OpenStorms) -> None:
+        for page in map(self.outbox.latest, page_ids):
+            if (changed := silencing.acknowledged(page, storms.of(page), self._receivers)) is not page:
+                self.outbox.put(changed)
 
     def _ending(self, page: Page, open_storms: list[Storm], now: float) -> PageResolution | None:
         """Return how a page that is not needed any more ends, or None if it must stay open for now."""

@@ -32,6 +32,8 @@ class Receiver(Table):
     repeat_seconds: ClassVar[float | None] = None
     # Clear this for a receiver that shows people every copy of a message.
     merges_copies: ClassVar[bool] = True
+    # Set this for a receiver that can be sent an acknowledgement, and that rings only once for an open incident.
+    tracks_incidents: ClassVar[bool] = False
 
     kind: str
     name: str
@@ -63,7 +65,7 @@ class Receiver(Table):
         )
 
     def post(self, page: Page, hub_url: str, now: float) -> ReceiverRequest:
-        """Build the request for the page's trigger, or for its resolve if it has ended."""
+        """Build the request that tells the receiver of `page.event`."""
         raise NotImplementedError
 
 

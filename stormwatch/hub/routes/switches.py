@@ -1,15 +1,14 @@
 """Lets operators set, extend and release switches, and serves the audit log."""
 
-from dataclasses import fields
 from typing import Annotated
 
 import msgspec
 from fastapi import APIRouter, Depends, Query
 from fastapi.responses import JSONResponse
 
-from stormwatch.core.policy import Level, Scope
+from stormwatch.core.policy import Level
 from stormwatch.hub.auth.roles import Permission
-from stormwatch.hub.errors import BadRequestError, ConflictError
+from stormwatch.hub.errors import ConflictError
 from stormwatch.hub.routes.body import SmallBody, parse
 from stormwatch.hub.routes.callers import ScopedOperator, needs
 from stormwatch.hub.routes.common import TheHub
@@ -18,7 +17,7 @@ from stormwatch.hub.store.documents import stored_switches
 from stormwatch.hub.switches.reach import environments, why_unsafe_in_a_drill
 from stormwatch.hub.switches.report import entry_report, preview_report, switch_report
 from stormwatch.hub.switches.switch import SwitchRequest
-from stormwatch.hub.switches.validation import checked
+from stormwatch.hub.switches.validation import checked, checked_scope
 
 Limit = Annotated[int, Query(ge=1, le=1000)]
 
@@ -41,10 +40,7 @@ class _NewSwitchBody(msgspec.Struct, forbid_unknown_fields=True):
     confirm: bool = False
 
     def to_request(self) -> SwitchRequest:
-        parts = [part.name for part in fields(Scope)]
-        if unknown := self.scope.keys() - parts:
-            raise BadRequestError(f"A scope has no {min(unknown)[:40]!r}. Its parts are: {', '.join(parts)}.")
-        scope = Scope(**self.scope)
+        scope = checked_scope(self.scope)
         return checked(SwitchRequest(self.level, scope, self.reason, self.seconds, self.share, self.status))
 
 

@@ -21,6 +21,7 @@ from stormwatch.hub.routes import (
     policy,
     services,
     sign_in,
+    silences,
     status,
     switches,
     tokens,
@@ -48,7 +49,15 @@ def create_app(hub: Hub) -> FastAPI:
     app.state.waiters = policy.PolicyWaiters()
     hub.switch_manager.on_new_policy = app.state.waiters.wake
     # Sign-in and assets are open to everyone. The others check permissions inside each route that needs one.
-    for router in (counts.router, policy.router, paging.router, switches.router, sign_in.router, assets.router):
+    for router in (
+        counts.router,
+        policy.router,
+        paging.router,
+        switches.router,
+        silences.router,
+        sign_in.router,
+        assets.router,
+    ):
         app.include_router(router)
     for router, permission in (
         (traces.router, Permission.SEND),

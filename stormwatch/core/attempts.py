@@ -56,3 +56,5 @@ class Attempt:
     query_redacted: bool = False  # It failed, and its tracer hid the values in its URL's query.
     likeness: Likeness | None = None  # It shows the repeats that change something, such as the address.
     conflict: bool = False  # The database undid its transaction, and expects the app to run it again.
+    further_sums: tuple[str, ...] = ()  # If it failed or was rejected, it adds 1 to these. See `semantics/billing.py`.
+    quota_headers: dict[str, str] | None = None  # The reply's headers about quotas, if a span captured any.

@@ -10,6 +10,8 @@ from typing import NamedTuple
 from stormwatch.core import sums
 from stormwatch.core.keys import SeriesKey
 from stormwatch.core.name_limiter import Admission, NameLimiter
+from stormwatch.core.quota_sampler import QuotaSampler
+from stormwatch.core.semantics.quotas import QuotaReading, merge_readings
 
 MAX_EXAMPLES = 3
 
@@ -31,6 +33,7 @@ class CounterSet:
 
     sums: dict[str, float] = field(default_factory=dict)
     examples: list[str] = field(default_factory=list)
+    quotas: tuple[QuotaReading, ...] = ()  # What an edge's replies said about its quotas.
 
     def add(self, name: str, amount: float = 1) -> None:
         self.sums[name] = self.sums.get(name, 0) + amount
@@ -49,6 +52,8 @@ class CounterSet:
         self.add_all(other.sums)
         for example in other.examples:
             self.note(example)
+        if other.quotas:
+            self.quotas = merge_readings(self.quotas, other.quotas)
 
     def __getitem__(self, name: str) -> float:
         """The sum, or zero if it is missing. Use `sums.get` where unknown must not be read as zero."""
@@ -102,6 +107,7 @@ class CountsBuffer:
         self.source = source
         self._limiter = limiter or NameLimiter()
         self._counter_sets: dict[tuple[int, SeriesKey], CounterSet] = {}
+        self.quotas = QuotaSampler()
 
     def __len__(self) -> int:
         return len(self._counter_sets)
@@ -115,10 +121,12 @@ class CountsBuffer:
 
     def drain(self, but_for: int | None = None) -> list[Row]:
         """Take every row, or all but those of one second. Names are limited here, when their failures are known."""
+        for second, edge, readings in self.quotas.take(but_for):
+            self.at(second, edge).quotas = readings
         counter_sets = self._counter_sets
         self._counter_sets = {key: counters for key, counters in counter_sets.items() if key[0] == but_for}
         rows = [
-            Row(second, self.source, series_key, CounterSet(dict(counters.sums), counters.examples))
+            Row(second, self.source, series_key, CounterSet(dict(counters.sums), counters.examples, counters.quotas))
             for (second, series_key), counters in counter_sets.items()
             if second != but_for
         ]

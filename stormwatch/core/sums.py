@@ -55,6 +55,30 @@ STEADY_GAP_SECONDS: Final = "steady_gap_seconds"
 STEADY_PERIOD_SECONDS: Final = "steady_period_seconds"  # From the start of a failure to the start of its retry.
 STACKED_RETRIES: Final = "stacked_retries"  # Retries of calls that both a client and a loop around it retried.
 
+# These tell which of an Edge's failures its provider probably billed. See `semantics/billing.py`.
+CONNECT_TIMEOUTS: Final = "cost:connect_timeouts"  # TIMEOUTS of requests that were never sent.
+BROKEN_REPLIES: Final = "cost:broken_replies"  # Failures after a status of success, other than TIMEOUTS.
+# These are a sample of the tokens that calls used. Divide by METERED_CALLS to get the size of a usual call.
+METERED_CALLS: Final = "cost:metered_calls"
+INPUT_TOKENS: Final = "cost:input_tokens"
+CACHED_TOKENS: Final = "cost:cached_tokens"  # The part of INPUT_TOKENS that was read from the provider's cache.
+OUTPUT_TOKENS: Final = "cost:output_tokens"
+
+# This counts replies that say a balance or a spending limit is used up. BILLING has a sum for each provider's code.
+BILLING_ERRORS: Final = "billing:errors"
+BILLING: Final = {
+    code: f"billing:{code}"
+    for code in (
+        *("insufficient_quota", "credit_balance_exhausted", "organization_usage_limit_exceeded"),  # OpenAI.
+        *("organization_spend_limit_exceeded", "project_spend_limit_exceeded", "api_key_spend_limit_exceeded"),
+        *("billing_hard_limit_reached", "billing_not_active"),
+        *("billing_error", "enforced_spend_limit_reached", "contract_spend_limit_reached"),  # Anthropic.
+        "blocked_api_access",  # Groq.
+        "budget_exceeded",  # LiteLLM's proxy.
+        "402",  # Gemini, Mistral and others have only this status.
+    )
+}
+
 # This counts an Edge's attempts in the second in which they begin. Only a guard can, and it does so after a 429.
 BEGUN: Final = "begun"
 
@@ -128,5 +152,5 @@ KNOWN: Final = frozenset(
     [value for name, value in dict(globals()).items() if name.isupper() and isinstance(value, str)]
     + [name for histogram in (LATENCY, RETRY_GAP, RETRY_ORDINAL) for name in histogram.names]
     + [name for histogram in (CLIENT_LAYER, LOOP_LAYER, QUEUE_LAYER, LAST_RETRY) for name in histogram.names]
-    + list(REMEDIES)
+    + [*REMEDIES, *BILLING.values()]
 )

@@ -12,6 +12,8 @@ from stormwatch.core import sums
 from stormwatch.core.bounded import BoundedDict
 from stormwatch.core.counts import MAX_EXAMPLES, CounterSet, Row, Source
 from stormwatch.core.keys import Edge, Fanout, Route, SeriesKey, clean_name
+from stormwatch.core.quota_sampler import MAX_ACCOUNTS
+from stormwatch.core.semantics.quotas import MAX_QUOTAS, QuotaReading
 
 _NAME_COLUMNS = {"edge": ("target", "model"), "route": ("route", "client"), "fanout": ("target", "model", "route")}
 _DECIMALS = 4
@@ -51,6 +53,8 @@ def _table(
     table["sums"] = dict(sorted(columns.items()))
     if any(examples := [counters.examples for counters in counter_sets]):
         table["examples"] = examples
+    if any(quotas := [counters.quotas for counters in counter_sets]):
+        table["quotas"] = quotas
     return table
 
 
@@ -73,7 +77,17 @@ def read_table(table: Any) -> list[Row]:
     ]
     for row, examples in zip(read, table.get("examples", ()), strict=False):
         row.counters.examples += map(read_name, examples[:MAX_EXAMPLES])
+    for row, quotas in zip(read, table.get("quotas", ()), strict=False):
+        row.counters.quotas = tuple(map(_read_quota, quotas[: MAX_ACCOUNTS * MAX_QUOTAS]))
     return read
+
+
+def _read_quota(cells: Any) -> QuotaReading:
+    account, name, limit, remaining, reset, replies, *_ = cells
+    if not 0 <= read_number(remaining) <= read_number(limit) or not limit:
+        raise ValueError(f"a quota needs a limit above 0 and a remainder within it, not {remaining} of {limit}")
+    reset = None if reset is None else read_number(reset)
+    return QuotaReading(read_name(account), read_name(name), limit, remaining, reset, read_number(replies))
 
 
 def _column(table: Any, heading: str, length: int) -> list[Any]:

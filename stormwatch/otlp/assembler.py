@@ -16,6 +16,7 @@ from stormwatch.otlp.model_hosts import VERCEL_AI_SDK, ModelHosts
 from stormwatch.otlp.trace import SpanEntry, SpanPosition, Trace
 from stormwatch.spans.inbound import InboundRequest, job_of
 from stormwatch.spans.matcher import RetryMatcher
+from stormwatch.spans.model_spans import ModelSpanReader, names_model
 from stormwatch.spans.span import SERVER, Span
 
 REMEMBER_SECONDS = 600.0  # A trace is kept this long, to recognise a span sent twice and to wait for a slow root.
@@ -38,6 +39,7 @@ class TraceAssembler:
         self._counts = CountsBuffer(Source.OTLP, NameLimiter(edges=5000))
         self._matcher = RetryMatcher(self._counts, _MAX_UNLINKED)
         self._model_hosts = ModelHosts()
+        self._model_spans = ModelSpanReader()
         self._max_spans = max_spans
         self._spans = 0
         self._seen_until = 0  # The latest end of a span. A file can be cut while requests are running.
@@ -59,6 +61,8 @@ class TraceAssembler:
             entry = trace.add(self._model_hosts.with_host(span) if span.library == VERCEL_AI_SDK else span, now)
             if entry.kind is SERVER and not entry.proxy and entry.service not in self._traced_apps:
                 self._traced_apps.put(entry.service, None)
+            if names_model(span.attributes):
+                self._model_spans.read(span.service, span.end // NANOSECONDS, span.attributes, span.error_text)
             self._spans += 1
         while self._spans > self._max_spans:
             self._forget_oldest()
@@ -72,7 +76,7 @@ class TraceAssembler:
         self._count_due(list(self._with_pending), now)
         while self._traces and now - next(iter(self._traces.values())).last_arrival > REMEMBER_SECONDS:
             self._forget_oldest()
-        return self._counts.drain()
+        return self._model_spans.add_to(self._counts.drain())
 
     def finish(self) -> list[Row]:
         """Count every span that is still waiting, because no more will come."""

@@ -10,6 +10,7 @@ from stormwatch.core.bounded import BoundedDict
 from stormwatch.core.breakers import BreakerState, BreakerTracker
 from stormwatch.core.counts import CountsBuffer, Row, Source
 from stormwatch.core.keys import Edge
+from stormwatch.core.semantics.billing import billing_sums
 from stormwatch.spans.matcher import RetryMatcher
 from stormwatch.spans.root_state import RootSpanState
 
@@ -64,6 +65,14 @@ class ProxyCounts:
             totals[sums.UNLINKED] += 1
             if group.root.unresolved:
                 self._awaiting_fallback[group] = attempt.end
+
+    def note_reply(self, edge: Edge, headers: object, credential: str) -> None:
+        self._counts.quotas.note(int(time.time()), edge, headers, credential)
+
+    def count_billing(self, edge: Edge, status: int, body: str) -> None:
+        if names := billing_sums(status, body, calls_model=bool(edge.model)):
+            with self._lock:
+                self._counts.at(int(time.time()), edge).add_all(dict.fromkeys(names, 1))
 
     def count_refusal(self, edge: Edge, name: str) -> None:
         with self._lock:

@@ -3,11 +3,13 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 from stormwatch.core import sums
 from stormwatch.core.attempts import Attempt, Outcome
 from stormwatch.core.policy import Level, Mode, Policy
+from stormwatch.core.semantics.billing import stage_sums
 from stormwatch.guard.decision.breaker import BreakerPermit
 from stormwatch.guard.decision.decide import Allow, PastFailure, Refuse, RequestFacts, Wait, decide
 from stormwatch.guard.decision.limits import RetryLimits
@@ -103,6 +105,14 @@ class ProxyEnforcer:
         self._counts.attempt_began(call)
         return AdmittedRequest(request, call, facts.ramp_draw, ordinal, refusable, verdict.permit)
 
+    def note_reply(self, admitted: AdmittedRequest, headers: object) -> None:
+        """Keep a reply's headers, which may say how much of a quota is left."""
+        self._counts.note_reply(admitted.request.edge, headers, admitted.request.credential)
+
+    def watch_for_billing(self, admitted: AdmittedRequest, reply: RecordedReply) -> None:
+        """Have the body of a failure or a rejection searched for a billing code, once it has been copied."""
+        reply.when_read(partial(self._counts.count_billing, admitted.request.edge, reply.status))
+
     def reply_began(self, admitted: AdmittedRequest) -> None:
         """Tell the budget and the breaker of a successful reply. They cannot wait for its body, which may never end."""
         admitted.began = True
@@ -115,6 +125,7 @@ class ProxyEnforcer:
         reply: RecordedReply | None = None,
         *,
         cancelled: bool = False,
+        error_name: str = "",
     ) -> None:
         """Record how an attempt ended, unless that has been done. `reply` is a copy of a failure's reply."""
         if admitted.finished:
@@ -129,7 +140,9 @@ class ProxyEnforcer:
         attempt.ordinal = attempt.own_ordinal = request.declared
         attempt.retry_after, attempt.likeness = retry_after, request.likeness
         attempt.trace_id, attempt.unrefusable = request.trace_id, not admitted.refusable
+        attempt.further_sums = stage_sums(outcome, error_name, reply_began=admitted.began)
         self._counts.attempt_ended(call, attempt)
+        request.credential = ""
 
         past = PastRequest(request, call, self._limits.clock(), admitted.ramp_draw, admitted.ordinal + 1)
         if outcome.failed:
@@ -157,7 +170,7 @@ class ProxyEnforcer:
         reply = _made_reply(status, max(round(refusal.retry_after), 1), _CAUSES.get(refusal.reason, _RETRY_REFUSED))
         if refusal.reason != "breaker":
             # The refusal is remembered as a failure, or a call that was shed would get through by retrying.
-            call = self._counts.new_call(request.purpose)
+            call, request.credential = self._counts.new_call(request.purpose), ""
             self._history.add(PastRequest(request, call, now, facts.ramp_draw, request.declared, status), reply)
         return ProxyRefusal(reply, PAUSE)
 

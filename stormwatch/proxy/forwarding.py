@@ -12,6 +12,7 @@ from yarl import URL
 from stormwatch.agent.tracing.reporter import log_fault
 from stormwatch.core.attempts import Outcome
 from stormwatch.core.keys import Service
+from stormwatch.core.semantics.billing import BILLING_STATUSES
 from stormwatch.core.semantics.outcomes import outcome_of_status
 from stormwatch.core.semantics.streams import StreamError
 from stormwatch.guard.decision.decide import Wait
@@ -120,19 +121,23 @@ class Forwarder:
             reply = await self._send(request, body, url, admitted)
         except _UPSTREAM_ERRORS as error:
             outcome = _outcome_of(error)
-            self._enforcer.finish(admitted, outcome)
+            self._enforcer.finish(admitted, outcome, error_name=type(error).__name__)
             # The error's own message may quote the URL.
             cause = f"stormwatch proxy got no reply from {upstream.target}: {type(error).__name__}."
             return _error(status_for(outcome), cause)
         async with reply:  # Leaving this before the body has ended closes the connection to the upstream.
+            self._enforcer.note_reply(admitted, reply.headers)
             passed = headers.end_to_end(reply.headers)
             if location := passed.get("Location"):
                 passed["Location"] = upstream.local_location(location, url)
             if (outcome := outcome_of_status(reply.status)) is Outcome.OK:
                 return await self._relay_success(request, reply, passed, admitted)
-            copy = RecordedReply(reply.status, "", list(passed.items())) if outcome.failed else None
-            self._enforcer.finish(admitted, outcome, copy)
-            return await self._relay(request, reply, passed, start=await _copy_body(reply, copy) if copy else b"")
+            copy = RecordedReply(reply.status, "", list(passed.items()))
+            self._enforcer.finish(admitted, outcome, copy if outcome.failed else None)
+            if may_be_billing := reply.status in BILLING_STATUSES:
+                self._enforcer.watch_for_billing(admitted, copy)
+            start = await _copy_body(reply, copy) if outcome.failed or may_be_billing else b""
+            return await self._relay(request, reply, passed, start=start)
 
     async def _send(
         self, request: web.BaseRequest, body: RequestBody, url: str, admitted: AdmittedRequest
@@ -163,6 +168,7 @@ class Forwarder:
             elif isinstance(how, StreamError):
                 outcome = outcome_of_status(how.status)
                 copy = RecordedReply(reply.status, "", list(passed.items()), how.event)
+                self._enforcer.watch_for_billing(admitted, copy)
                 self._enforcer.finish(admitted, outcome, copy if outcome.failed else None)
             else:
                 self._enforcer.finish(admitted, _outcome_of(how))

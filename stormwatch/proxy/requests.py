@@ -9,6 +9,7 @@ from aiohttp import StreamReader, web
 from stormwatch.core.keys import Edge, Service, edge_of
 from stormwatch.core.semantics.edges import model_in_url
 from stormwatch.core.semantics.likeness import Likeness, likeness_of_request
+from stormwatch.core.semantics.quotas import CREDENTIAL_HEADERS
 from stormwatch.core.semantics.retries import CLIENT_RETRY_HEADERS
 from stormwatch.guard.bodies import model_in_body
 from stormwatch.guard.runtime.outgoing import fingerprint
@@ -23,7 +24,7 @@ _END_BYTES = 512
 
 @dataclass(slots=True, eq=False, repr=False)
 class ProxiedRequest:
-    """What is known about a request. It holds only hashes of the URL, the body and the credentials."""
+    """What is known about a request. What outlives it holds only hashes of its URL, body and credentials."""
 
     edge: Edge
     key: int  # This is equal for requests that have the same caller, method, URL, body and credentials.
@@ -34,6 +35,7 @@ class ProxiedRequest:
     comparable: bool = True  # Whether it has a body, and the key covers all of it.
     purpose: int = 0  # This is equal for requests of which one may be the fallback of another. 0 means unknown.
     likeness: Likeness | None = None  # Only a request with no body has one, because its URL says all that it asks.
+    credential: str = ""  # It tells the quotas of accounts apart, and is cleared once the request ends.
 
 
 class RequestBody:
@@ -87,6 +89,7 @@ def describe(request: web.BaseRequest, body: RequestBody, url: str, service: Ser
         comparable=body.is_whole and bool(compared),
         purpose=purpose,
         likeness=None if compared else likeness_of_request(request.method, url),
+        credential=next((headers[name] for name in CREDENTIAL_HEADERS if name in headers), ""),
     )
 
 

@@ -4,6 +4,7 @@ from stormwatch.core import sums
 from stormwatch.core.attempts import NANOSECONDS, Attempt, Outcome
 from stormwatch.core.counts import MAX_EXAMPLES, CounterSet
 from stormwatch.core.notes import NoteCode
+from stormwatch.core.semantics.billing import stage_sums
 
 _REJECTIONS = (Outcome.REJECTED, Outcome.UNAUTHORIZED)
 
@@ -35,6 +36,8 @@ def count_attempt(counters: CounterSet, attempt: Attempt, ordinal: int) -> None:
         totals[sums.RETRIES] = 0
     if attempt.outcome in _REJECTIONS:
         totals[sums.REJECTIONS] += 1
+    for name in attempt.further_sums:
+        totals[name] += 1
     if ordinal or attempt.hidden_retries or attempt.outcome.failed:
         _count_failures(totals, attempt, ordinal, seconds)
         _count_retries(totals, attempt, ordinal)
@@ -47,6 +50,8 @@ def count_late_failure(counters: CounterSet, attempt: Attempt, ordinal: int) -> 
     totals = counters.sums
     totals[attempt.outcome.value] += 1
     totals[sums.FAILURES] += 1
+    for name in stage_sums(attempt.outcome, reply_began=True):
+        totals[name] += 1
     if attempt.outcome is Outcome.TIMEOUT:
         totals[sums.TIMEOUT_SECONDS] += (attempt.end - attempt.start) / NANOSECONDS
     if not ordinal:

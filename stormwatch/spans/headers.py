@@ -1,8 +1,9 @@
-"""Reads the retry headers and Retry-After from a span, if its instrumentation was set to capture them."""
+"""Reads the headers about retries and quotas from a span, if its instrumentation was set to capture them."""
 
 from collections.abc import Iterable, Mapping
 
 from stormwatch.core.attempts import NANOSECONDS
+from stormwatch.core.semantics.quotas import is_quota_header
 from stormwatch.core.semantics.retries import (
     CLIENT_RETRY_HEADERS,
     RETRY_AFTER_HEADERS,
@@ -11,6 +12,8 @@ from stormwatch.core.semantics.retries import (
     retry_after_seconds,
 )
 from stormwatch.spans.span import Attributes, Span, first
+
+_RESPONSE_HEADER = "http.response.header."
 
 
 def header_attributes(direction: str, header: str) -> tuple[str, str]:
@@ -51,6 +54,19 @@ def retry_after_of(span: Span) -> float | None:
         return ", ".join(_values(first(span.attributes, *header_attributes("response", name)) or ()))
 
     return retry_after_seconds(header, span.end / NANOSECONDS)
+
+
+def quota_header_in(attribute: str) -> str:
+    """The name of the header about quotas that an attribute holds, or an empty string."""
+    if not (isinstance(attribute, str) and attribute.startswith(_RESPONSE_HEADER)):
+        return ""
+    header = attribute.removeprefix(_RESPONSE_HEADER).replace("_", "-").lower()
+    return header if is_quota_header(header) else ""
+
+
+def captured_headers(attributes: Attributes, wanted: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """The values of some headers, each of which is given as its attribute and its own name."""
+    return {header: ", ".join(_values(attributes[attribute])) for attribute, header in wanted}
 
 
 def _values(captured: object) -> Iterable[str]:

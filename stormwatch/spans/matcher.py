@@ -59,6 +59,8 @@ class RetryMatcher:
         """Count an attempt. `root` is None if it was made under no request, message or job."""
         if attempt.query and self._queries.is_duplicate(attempt, *attempt.query):
             return
+        if attempt.quota_headers:
+            self._counts.quotas.note(attempt.end // NANOSECONDS, attempt.edge, attempt.quota_headers)
         if attempt.outcome_unknown or attempt.other_tracer:
             self._missing_status.interpret(attempt)
         if attempt.outcome.failed and attempt.likeness and attempt.likeness.intent is Intent.WAIT:

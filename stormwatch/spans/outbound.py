@@ -7,6 +7,7 @@ from stormwatch.core.addresses import target_of
 from stormwatch.core.attempts import Attempt, Outcome
 from stormwatch.core.keys import clean_name, edge_of
 from stormwatch.core.notes import NoteCode
+from stormwatch.core.semantics.billing import billing_sums, stage_sums
 from stormwatch.core.semantics.edges import model_in_url, target_of_upstream
 from stormwatch.core.semantics.likeness import (
     Intent,
@@ -16,7 +17,14 @@ from stormwatch.core.semantics.likeness import (
     likeness_of_statement,
 )
 from stormwatch.core.semantics.retries import capped_ordinal
-from stormwatch.spans.headers import CLIENT_SPAN_HEADERS, RETRY_AFTER_NAMES, declared_ordinal, retry_after_of
+from stormwatch.spans.headers import (
+    CLIENT_SPAN_HEADERS,
+    RETRY_AFTER_NAMES,
+    captured_headers,
+    declared_ordinal,
+    quota_header_in,
+    retry_after_of,
+)
 from stormwatch.spans.missing_status import other_tracer
 from stormwatch.spans.outcomes import (
     DATABASE_NAMES,
@@ -91,6 +99,7 @@ class _OutboundShape:
     hides_retries: NoteCode | None
     only_connects: bool
     other_tracer: str
+    quota_headers: tuple[tuple[str, str], ...]  # Each is an attribute, and the header that it holds.
     last_origin: tuple[str, str] = ("", "")  # The latest URL up to its path, and its target, to save parsing it again.
 
 
@@ -147,6 +156,10 @@ def attempt_of(span: Span, inherited_model: str = "") -> Attempt:
         attempt.likeness.intent = attempt.likeness.intent or Intent.WAIT
     if span.error and shape.outcome is Outcome.OK:
         attempt.outcome = broken_reply(span) or Outcome.OK
+    if span.error or shape.status >= 400:
+        attempt.further_sums = _further_sums(span, shape, attempt)
+    if shape.quota_headers:
+        attempt.quota_headers = captured_headers(attributes, shape.quota_headers)
     if shape.protocol == "database":
         attempt.query = (hash(detail), span.library)
         attempt.likeness = likeness_of_statement(span.name if detail == "None" else detail)
@@ -166,6 +179,13 @@ def attempt_of(span: Span, inherited_model: str = "") -> Attempt:
 def is_failed_connection(span: Span) -> bool:
     """Whether this is the only span of a request that could not connect. Ruby starts a client span once it has."""
     return span.error and span.name == "connect" and span.library.endswith("Net::HTTP")
+
+
+def _further_sums(span: Span, shape: _OutboundShape, attempt: Attempt) -> tuple[str, ...]:
+    kind = str(span.attributes.get("error.type") or "")[:200]
+    name = kind or span.error_text.partition("\n")[0]
+    stage = stage_sums(attempt.outcome, name, reply_began=shape.outcome is Outcome.OK)
+    return stage + billing_sums(shape.status, kind, calls_model=bool(attempt.edge.model))
 
 
 def _path_and_query(attributes: Attributes) -> str:
@@ -207,10 +227,11 @@ def _read_shape(attributes: Attributes, name: str, library: str) -> _OutboundSha
         hides_retries=hides_retries,
         only_connects=protocol == "database" and _CONNECTING.fullmatch(name) is not None,
         other_tracer=other_tracer(library),
+        quota_headers=tuple((key, header) for key in attributes if (header := quota_header_in(key))),
     )
 
 
-_shapes = ShapeCache(_STEADY, _read_shape)
+_shapes = ShapeCache(_STEADY, _read_shape, lambda name: bool(quota_header_in(name)))
 
 
 def _request(attributes: Attributes, name: str) -> tuple[str, str, tuple[str, ...]]:

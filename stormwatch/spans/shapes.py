@@ -22,7 +22,14 @@ class ShapeCache(Generic[T]):
     bytes, and the cache is emptied when it is reached.
     """
 
-    def __init__(self, steady: Iterable[str], read: Callable[[Attributes, str, str], T]) -> None:
+    def __init__(
+        self,
+        steady: Iterable[str],
+        read: Callable[[Attributes, str, str], T],
+        is_noted: Callable[[str], bool] = lambda name: False,
+    ) -> None:
+        """`read` is also shown the names that pass `is_noted`, with None for their values."""
+        self._is_noted = is_noted
         self._steady = frozenset(steady)
         self._read = read
         self._pickers: dict[tuple[str, ...], _Picker] = {}  # Each picks the steady values from one set of names.
@@ -39,9 +46,10 @@ class ShapeCache(Generic[T]):
 
     def _learn(self, attributes: Attributes, name: str, library: str) -> T:
         steady = {key: value for key, value in attributes.items() if key in self._steady}
-        meaning, names = self._read(steady, name, library), tuple(attributes)
+        names = tuple(attributes)
+        meaning = self._read(dict.fromkeys(filter(self._is_noted, names)) | steady, name, library)
         if (pick := self._pickers.get(names)) is None:
-            pick = self._pickers[names] = itemgetter(*steady) if steady else len
+            pick = self._pickers[names] = itemgetter(*steady) if steady else lambda _: None
             self._bytes += _size(names) + _OVERHEAD
         key = (pick, pick(attributes), name, library)
         try:

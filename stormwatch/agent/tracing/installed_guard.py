@@ -144,6 +144,13 @@ class InstalledGuard:
                 else:
                     self._rate_limited_at.pop(edge, None)
 
+    def note_reply(self, edge: Edge, headers: object, credential: str | bytes) -> None:
+        self._reporter.counts.quotas.note(int(time.time()), edge, headers, credential)
+
+    def count_billing(self, edge: Edge, names: tuple[str, ...]) -> None:
+        with self._reporter.lock:
+            self._reporter.counts.at(int(time.time()), edge).add_all(dict.fromkeys(names, 1))
+
     def count_attempt(self, cache: FailureCache, attempt: Attempt) -> None:
         if cache.linked:
             with self._reporter.lock:

@@ -54,6 +54,12 @@ class _StandaloneTelemetry:
     def count_start(self, edge: Edge) -> None:
         pass
 
+    def note_reply(self, edge: Edge, headers: object, credential: str | bytes) -> None:
+        pass
+
+    def count_billing(self, edge: Edge, names: tuple[str, ...]) -> None:
+        pass
+
     def count_attempt(self, cache: FailureCache, attempt: Attempt) -> None:
         pass
 

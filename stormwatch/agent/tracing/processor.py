@@ -18,6 +18,7 @@ from stormwatch.core.forks import notice_fork
 from stormwatch.guard.runtime.decorated_call import current_call
 from stormwatch.guard.runtime.in_flight import InFlightRequest, being_sent
 from stormwatch.link.connection import HubAddress
+from stormwatch.spans.model_spans import names_model
 from stormwatch.spans.span import CLIENT, RAISED_STATUS, Span, SpanKind, exception_text, first
 
 _KINDS = {kind._value_: SpanKind[kind.name] for kind in trace.SpanKind}
@@ -82,6 +83,10 @@ class StormwatchSpanProcessor(SpanProcessor):
         try:
             ids, parent_ids, name, start, end, attributes, resource, status, library = _fields_at_end(span)
             reporter = self._reporter
+            if self._running and names_model(attributes):
+                service, error = reporter.identify(resource, self._names), _error_text(span) if status is _ERROR else ""
+                with reporter.lock:
+                    reporter.model_spans.read(service, end // NANOSECONDS, attributes, error)
             # A stopped processor stays on the provider, and must leave the span to the one that replaced it.
             if not self._running or (node := reporter.tree.take(ids[_SPAN_ID])) is None:
                 return

@@ -32,6 +32,7 @@ from stormwatch.guard.patches.imports import when_imported
 from stormwatch.link.connection import HubAddress
 from stormwatch.link.counts_exporter import CountsExporter
 from stormwatch.spans.matcher import RetryMatcher
+from stormwatch.spans.model_spans import ModelSpanReader
 from stormwatch.spans.span import process_of, service_of
 
 logger = logging.getLogger("stormwatch")
@@ -86,7 +87,7 @@ class ReporterHooks(Protocol):
 class Reporter:
     """The counts that this process has for one hub, with the matcher that makes them and the thread that sends them.
 
-    Hold `lock` around any use of `counts` or `matcher`, and around `tree.end`.
+    Hold `lock` around any use of `counts`, `matcher` or `model_spans`, and around `tree.end`.
     """
 
     _shared: ClassVar[dict[HubAddress, "Reporter"]] = {}
@@ -191,6 +192,7 @@ class Reporter:
         self.lock = threading.RLock()
         self.counts = CountsBuffer(Source.AGENT)
         self.matcher = RetryMatcher(self.counts)
+        self.model_spans = ModelSpanReader()
         self.tree = SpanTree(self.matcher)
         self._sender_id = os.urandom(12).hex()
         collect_due = partial(self._collect, whole_seconds=True)
@@ -205,7 +207,7 @@ class Reporter:
         """
         with self.lock:
             self._count_pending(now := time.time_ns())
-            return self.counts.drain(but_for=now // NANOSECONDS if whole_seconds else None)
+            return self.model_spans.add_to(self.counts.drain(but_for=now // NANOSECONDS if whole_seconds else None))
 
     def _count_pending(self, now: int) -> None:
         self.matcher.release_held(now)

@@ -80,8 +80,8 @@ def retry_after_seconds(header: Callable[[str], str], now: float) -> float | Non
         seconds = float(milliseconds) / 1000
     elif _is_number(value):
         seconds = float(value)
-    elif (until := _timestamp(value)) is not None:
-        seconds = max(until - (_timestamp(header("date")) or now), 0)
+    elif (until := timestamp_of_date(value)) is not None:
+        seconds = max(until - (timestamp_of_date(header("date")) or now), 0)
     else:
         return None
     return min(seconds, MAX_RETRY_AFTER)
@@ -91,7 +91,7 @@ def _is_number(text: str) -> bool:
     return text.replace(".", "", 1).isdecimal()
 
 
-def _timestamp(date: str) -> float | None:
+def timestamp_of_date(date: str) -> float | None:
     try:
         parts = parsedate_tz(date)
         return None if parts is None else mktime_tz(parts)

@@ -9,7 +9,7 @@ from itertools import product
 
 from stormwatch.core import sums
 from stormwatch.core.breakers import is_only_of_breakers
-from stormwatch.core.counts import CounterSet, Row, Source
+from stormwatch.core.counts import CounterSet, Row, Source, total
 from stormwatch.core.keys import Edge, Service
 from stormwatch.core.name_limiter import Name
 from stormwatch.core.semantics import delays
@@ -88,9 +88,7 @@ class _SourceChoice:
         if row.source is Source.OTLP_SEPARATE:
             return row._replace(source=Source.OTLP)
         if row.source is not Source.PROXY and self._is_in_doubt(row):
-            return row._replace(
-                counters=CounterSet(row.counters.sums | {sums.OVERLAPPING_SOURCES: 1}, row.counters.examples)
-            )
+            return row._replace(counters=total((row.counters, CounterSet({sums.OVERLAPPING_SOURCES: 1}))))
         return row
 
     def _measure(self, row: Row, views: Iterable[Source]) -> None:

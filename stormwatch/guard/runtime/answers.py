@@ -2,10 +2,11 @@
 
 import json
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from stormwatch.core.semantics.billing import error_text
 from stormwatch.core.semantics.retries import retry_after_seconds
 
 MAX_BODY_BYTES = 32 << 10
@@ -31,6 +32,7 @@ class RecordedReply:
     # If the body broke off, reading the copy's body raises this.
     read_error: "RecordedError | None" = None
     _read: bytearray = field(default_factory=bytearray)
+    _on_body: Callable[[str], None] | None = None
 
     def note(self, chunk: bytes) -> None:
         """Record one chunk of the body."""
@@ -45,6 +47,19 @@ class RecordedReply:
         """Keep a body that has been read whole."""
         if len(body) <= MAX_BODY_BYTES:
             self.body, self.encoded = bytes(body), encoded
+            if on_body := self._on_body:
+                self._on_body = None
+                on_body(self.text())
+
+    def when_read(self, on_body: Callable[[str], None]) -> None:
+        """Call `on_body` with the body's text, now or once the app has read it. It must not raise."""
+        if self.body:
+            on_body(self.text())
+        else:
+            self._on_body = on_body
+
+    def text(self) -> str:
+        return error_text(self.body, self.header("content-encoding").lower() if self.encoded else "")
 
     def recording(self, chunks: Iterable[bytes], *, encoded: bool) -> Iterator[bytes]:
         """Pass a body's chunks on to the app, and record them on the way."""
@@ -73,6 +88,7 @@ class RecordedError:
     def __init__(self, error: BaseException, note: str = _NOTE) -> None:
         self._note = note
         self._class, self._args = type(error), error.args
+        self.name = type(error).__name__
         self._attributes: dict[str, Any] = {**vars(error)}
         if "_request" in self._attributes:
             self._attributes["_request"] = None

@@ -6,6 +6,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from stormwatch.core.attempts import NANOSECONDS, Attempt, Outcome
+from stormwatch.core.keys import Edge
+from stormwatch.core.semantics.billing import BILLING_STATUSES, billing_sums, stage_sums
 from stormwatch.core.semantics.likeness import likeness_of_request
 from stormwatch.core.semantics.outcomes import outcome_of_status
 from stormwatch.core.semantics.streams import StreamError
@@ -55,6 +57,8 @@ class OutcomeRecorder:
                 in_flight.permit.give_back()
             return
         cancelled = _is_cancellation(error)
+        if status:
+            self._telemetry.note_reply(in_flight.edge, response.headers, in_flight.evidence.request.credential)
         if limit_registry.states:  # Budgets and breakers cannot wait for a body, which may never end.
             self._limits.record_outcome(in_flight.edge, outcome, in_flight.permit, cancelled=cancelled, status=status)
         if outcome is _OK:
@@ -92,6 +96,8 @@ class OutcomeRecorder:
         attempt, failure = _attempt(in_flight, outcome), None
         if in_flight.evidence.failure:
             in_flight.evidence.took((attempt.end - attempt.start) / NANOSECONDS)
+        if answer is not None:
+            self._note_billing(attempt, answer, ending)
         if answer is not None and outcome.failed:
             failure = self._remember_failure(in_flight, attempt, answer, ending)
         else:
@@ -101,6 +107,20 @@ class OutcomeRecorder:
                 self._remember_rejection(in_flight, attempt, answer)
         self._telemetry.count_attempt(in_flight.evidence.counted_under, attempt)
         return failure
+
+    def _note_billing(self, attempt: Attempt, answer: Answer, ending: _Ending) -> None:
+        """Note whether a failure was probably billed, and have its body searched for a billing code."""
+        error_name = answer.name if isinstance(answer, RecordedError) else ""
+        attempt.further_sums = stage_sums(ending.outcome, error_name, reply_began=ending.in_body)
+        if isinstance(answer, RecordedReply) and (ending.in_body or answer.status in BILLING_STATUSES):
+            answer.when_read(partial(self._count_billing, attempt.edge, answer.status))
+
+    def _count_billing(self, edge: Edge, status: int, body: str) -> None:
+        try:  # This may run while the app reads the body, outside the guard's own `try`.
+            if names := billing_sums(status, body, calls_model=bool(edge.model)):
+                self._telemetry.count_billing(edge, names)
+        except Exception:
+            self._telemetry.log_fault("the guard")
 
     def _remember_failure(
         self, in_flight: InFlightRequest, attempt: Attempt, answer: Answer, ending: _Ending

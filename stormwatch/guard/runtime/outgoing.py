@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import NamedTuple
 
+from stormwatch.core.semantics.quotas import CREDENTIAL_HEADERS
 from stormwatch.core.semantics.retries import CLIENT_RETRY_HEADERS
 from stormwatch.guard.bodies import LLM_PATHS, Body, digest
 
@@ -24,7 +25,8 @@ _PER_SIGNATURE = r'(?i)\b(\w*(nonce|signature|timestamp)|nc|opaque|response)=("[
 _BOUNDARY = r'boundary="?([^";\s]+)'
 _RETRY_HEADERS = {header.name: header for header in CLIENT_RETRY_HEADERS}
 IDEMPOTENCY_HEADERS = frozenset(["idempotency-key", "x-idempotency-key", b"idempotency-key", b"x-idempotency-key"])
-NOTED_HEADERS = IDEMPOTENCY_HEADERS.union(_RETRY_HEADERS, map(str.encode, _RETRY_HEADERS))
+_ACCOUNT_HEADERS = frozenset([*CREDENTIAL_HEADERS, *map(str.encode, CREDENTIAL_HEADERS)])
+NOTED_HEADERS = IDEMPOTENCY_HEADERS.union(_ACCOUNT_HEADERS, _RETRY_HEADERS, map(str.encode, _RETRY_HEADERS))
 _IDEMPOTENT_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "QUERY"})
 _MODEL_CALL = r"(/count_tokens|/moderations|/converse[\w-]*|/invoke[\w-]*|:\w+Content|:\w*[pP]redict)$"
 RECENT_URLS = 128  # Caches that are keyed by URL hold this many entries.
@@ -57,10 +59,13 @@ class OutgoingRequest:
     ordinal: int = 0  # Which retry the client itself says this is, or 0.
     idempotency_key: str = ""
     protocol: str = "http"  # This is "rpc" for a gRPC call, which only a switch may refuse.
+    credential: Text = ""  # It tells the quotas of accounts apart, and never leaves the process.
 
     def note_header(self, name: Text, value: Text) -> None:
-        """Take the retry count or the idempotency key from a header that is in `NOTED_HEADERS`."""
-        if name.lower() in IDEMPOTENCY_HEADERS:
+        """Take the credential, the idempotency key or the retry count from a header that is in `NOTED_HEADERS`."""
+        if name.lower() in _ACCOUNT_HEADERS:
+            self.credential = value
+        elif name.lower() in IDEMPOTENCY_HEADERS:
             self.idempotency_key = text(value)
         else:
             self.ordinal = max(self.ordinal, _declared_ordinal(name, value))

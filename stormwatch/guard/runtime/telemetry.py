@@ -1,6 +1,6 @@
 """The interface through which the guard learns about the app's spans, and has its requests counted."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from stormwatch.core.attempts import Attempt
 from stormwatch.core.breakers import BreakerState
@@ -41,6 +41,12 @@ class GuardTelemetry(LimitTelemetry, Protocol):
 
     def count_start(self, edge: Edge) -> None:
         """Note a request that is about to be sent."""
+
+    def note_reply(self, edge: Edge, headers: Any, credential: str | bytes) -> None:
+        """Keep a reply's headers, which may say how much of a quota is left."""
+
+    def count_billing(self, edge: Edge, names: tuple[str, ...]) -> None:
+        """Add 1 to each of these sums, for a reply whose body has shown that it is about billing."""
 
     def count_attempt(self, cache: FailureCache, attempt: Attempt) -> None:
         """Count an attempt under the root span, retry loop or task that the cache belongs to."""

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from stormwatch.core.bounded import BoundedDict
-from stormwatch.core.counts import CounterSet, Row, Source
+from stormwatch.core.counts import CounterSet, Row, Source, total
 from stormwatch.core.keys import SeriesKey, Service
 from stormwatch.core.wire import Delivery
 from stormwatch.hub.ingest.clock_skew import ClockSkewEstimator
@@ -125,8 +125,7 @@ class Intake:
                 # Counts from the future are moved to the present, or the detector would not see them until then.
                 second = int(now) if second > latest else max(second, 0)
                 if (first := merged.setdefault((second, source, series_key), counters)) is not counters:
-                    both = merged[second, source, series_key] = CounterSet(dict(first.sums), list(first.examples))
-                    both.merge(counters)
+                    merged[second, source, series_key] = total((first, counters))
         return [Row(*key, counters) for key, counters in merged.items()]
 
 

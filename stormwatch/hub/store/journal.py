@@ -14,6 +14,7 @@ from sqlalchemy import Connection, func, select
 
 from stormwatch.core.counts import CounterSet, Row, Source
 from stormwatch.core.keys import Edge, Fanout, Route, SeriesKey
+from stormwatch.core.semantics.quotas import QuotaReading
 from stormwatch.detect.traffic.series import HORIZON
 from stormwatch.hub.store import schema
 from stormwatch.hub.store.database import put
@@ -25,8 +26,21 @@ _KEEP_SECONDS = HORIZON + 300  # This is enough for a restarted detector. Charts
 _KEEP_SENDERS_SECONDS = 7 * 86_400
 ENTRIES_AT_ONCE = 200
 _SOURCES = {source.value: source for source in Source}
-_decoder = msgspec.msgpack.Decoder(list[tuple[int, str, tuple[Any, ...], dict[str, Any], list[str]]])
 _columns = schema.journal.c
+
+
+class _StoredRow(msgspec.Struct, array_like=True, gc=False):
+    """A row as the journal holds it. Older entries end before `quotas`."""
+
+    second: int
+    source: str
+    names: tuple[Any, ...]
+    sums: dict[str, Any]
+    examples: list[str]
+    quotas: tuple[QuotaReading, ...] = ()
+
+
+_decoder = msgspec.msgpack.Decoder(list[_StoredRow])
 
 
 def append(connection: Connection, packed: bytes, size: int, now: float) -> None:
@@ -35,7 +49,7 @@ def append(connection: Connection, packed: bytes, size: int, now: float) -> None
 
 
 def pack(rows: Sequence[Row]) -> bytes:
-    plain = [(second, source, key, counters.sums, counters.examples) for second, source, key, counters in rows]
+    plain = [(second, source, key, each.sums, each.examples, each.quotas) for second, source, key, each in rows]
     return zlib.compress(msgspec.msgpack.encode(plain), 1)
 
 
@@ -51,9 +65,10 @@ def last_entry(connection: Connection) -> int:
 
 
 def unpack(packed: bytes) -> Iterator[Row]:
-    for second, source, names, sums, examples in _decoder.decode(zlib.decompress(packed)):
+    stored = _decoder.decode(zlib.decompress(packed))
+    for second, source, names, sums, examples, quotas in map(msgspec.structs.astuple, stored):
         key = _series_key((tuple(names[0]), names[1]) if len(names) == len(Fanout._fields) else names)
-        yield Row(second, _SOURCES[source], key, CounterSet(sums, examples))
+        yield Row(second, _SOURCES[source], key, CounterSet(sums, examples, quotas))
 
 
 def id_before_last_rows(connection: Connection, most_rows: int) -> int:

@@ -28,6 +28,7 @@ from stormwatch.detect.storms.edge_tracker import EdgeStormTracker
 from stormwatch.detect.storms.registry import TrackerRegistry
 from stormwatch.detect.storms.tracker import REVIEW_SECONDS, StormTracker
 from stormwatch.detect.traffic.baseline import FORMAT, Baseline
+from stormwatch.detect.traffic.folded import FOLDED_ROUTES, by_route
 from stormwatch.detect.traffic.learning import learn
 from stormwatch.detect.traffic.pools import pool_of
 from stormwatch.detect.traffic.recent import EdgeTraffic
@@ -156,9 +157,12 @@ class Detector:
         for source, key, counted, examples in rows:
             if isinstance(key, Fanout):
                 tracker = trackers.edges.get(key.edge) or trackers.for_edge(key.edge)
-                tracker.traffic.caused.add(key.route, second, counted.get(sums.CAUSED, 0))
-                if trackers.pools and (pool := trackers.pools.get(pool_of(key.edge))):
-                    pool.traffic.caused.add(key.route, second, counted.get(sums.CAUSED, 0))
+                pool = trackers.pools.get(pool_of(key.edge)) if trackers.pools else None
+                folded = key.route == FOLDED_ROUTES
+                for route, caused in by_route(counted) if folded else [(key.route, counted.get(sums.CAUSED, 0))]:
+                    tracker.traffic.caused.add(route, second, caused)
+                    if pool:
+                        pool.traffic.caused.add(route, second, caused)
             elif isinstance(key, Edge):
                 self._take_edge_row(key, second, source, counted, examples, now=now)
             else:
@@ -213,8 +217,12 @@ class Detector:
         self._suspects[tracker] = None
 
     def _take_route_row(self, route: Route, second: int, counted: _Sums, hosts: _Examples) -> None:
-        self._trackers.services[route.owner].add(route.route, second, counted, hosts)
-        if sums.CLIENT_RETRIES in counted and not self._tuning.ignores_caller(route):
+        service = self._trackers.services[route.owner]
+        service.add(route.route, second, counted, hosts)
+        if route.route == FOLDED_ROUTES:
+            for name, requests in by_route(counted):
+                service.requests.add(name, second, requests)
+        elif sums.CLIENT_RETRIES in counted and not self._tuning.ignores_caller(route):
             tracker = self._trackers.for_route(route)
             tracker.add(route.client, second, counted)
             if counted[sums.CLIENT_RETRIES]:

@@ -33,7 +33,8 @@ _OF_A_REQUEST = (
     *(*_ROUTE, "at", "second", "seconds", "status", "relays", "route_blind"),
     *("key", "known", "id_key", "retry_header"),
 )
-_EDGE = ("service", "target", "model")
+REQUEST_KEYS = ("sees_callers", "relays", "route_blind")  # These say which counts a route's lines can show.
+EDGE = ("service", "target", "model")
 _OF_ATTEMPTS = (sums.ATTEMPTS, sums.CALLS, sums.RETRIES, sums.FAILOVERS, sums.HTTP_429)
 # A log has no route templates, and a later part of a path may be a user's name. So only the start names the route.
 _PATH_START = r"^(?:[a-z]+://[^/?]*)?(?:/api|/v[0-9]{1,2})*(?:/[a-z][a-z_-]{0,23})?(?:/?\?|/|$)"
@@ -71,14 +72,14 @@ class LogCounter:
         if "target" in events:
             events = events.with_columns(numbered(events["target"].cast(pl.String)))
         if "inbound" in events and (requests := events.filter("inbound")).height:
-            requests = requests.with_columns(route=_routes(requests), client=_clients(requests))
-            keyed = self._repeats.keyed(requests)
-            if "call_key" in keyed and keyed["call_key"].count():
-                keyed = keyed.with_columns(id_key=pl.when(pl.col("target").is_null()).then(pl.col("call_key").hash()))
+            requests = self._repeats.keyed(self._with_routes(requests))
+            if "call_key" in requests and requests["call_key"].count():
+                id_key = pl.when(pl.col("target").is_null()).then(pl.col("call_key").hash())
+                requests = requests.with_columns(id_key=id_key)
             if backlog:
-                backlog.add(keyed.select(name for name in _OF_A_REQUEST if name in keyed))
+                backlog.add(requests.select(name for name in _OF_A_REQUEST if name in requests))
             else:
-                self._count_requests(keyed)
+                self._count_requests(requests)
             if "calls" in requests:
                 self._count_fanout(requests)
                 self._count_no_attempts(requests)
@@ -91,7 +92,7 @@ class LogCounter:
             for second, service in events.filter("of_worker").select("second", "service").unique("service").rows():
                 self._sums(second, self._route, (service, "", "")).setdefault(sums.INBOUND, 0)
         for second, service, target in self._recoveries.find(events) if "servers" in events else ():
-            _add(self._sums(second, self._edge, (service, target, None)), {sums.SERVER_RECOVERIES: 1})
+            add_to(self._sums(second, self._edge, (service, target, None)), {sums.SERVER_RECOVERIES: 1})
         if "state" in events:
             self._count_changes(events.drop_nulls(["state", "target"]))
         return self._take_rows()
@@ -106,6 +107,9 @@ class LogCounter:
         rows = [Row(second, Source.LOG, key, CounterSet(counted)) for (second, key), counted in self._rows.items()]
         self._rows, self._keys = {}, {}
         return within_limits(rows, self._names)
+
+    def _with_routes(self, requests: pl.DataFrame) -> pl.DataFrame:
+        return requests.with_columns(route=_routes(requests), client=_clients(requests))
 
     def _count_requests(self, requests: pl.DataFrame) -> None:
         """Count the requests that a service received, by route and client, and the callers' retries among them."""
@@ -132,15 +136,19 @@ class LogCounter:
         requests = requests.with_columns(sees_callers=sees_callers, **amounts)
         # Leave out the counts that are zero for the whole batch, to save adding them up for each group.
         names = [name for name in amounts if requests[name].sum()]
-        groups = _grouped(requests, *_ROUTE, "sees_callers", "relays", "route_blind", summed=names)
-        for second, key, (sees_callers, relays, blind, lines, *totals) in _keyed(groups, _ROUTE):
+        self._add_requests(_grouped(requests, *_ROUTE, *REQUEST_KEYS, summed=names))
+
+    def _add_requests(self, groups: pl.DataFrame) -> None:
+        names = [name for name in groups.columns if name in sums.KNOWN]
+        groups = groups.select("second", *_ROUTE, *REQUEST_KEYS, "len", *names)
+        for second, key, (sees_callers, relays, blind, lines, *totals) in keyed(groups, _ROUTE):
             counted = {sums.INBOUND: lines, sums.CLIENT_RETRIES: 0} if sees_callers else {sums.INBOUND: lines}
             if relays:
                 counted[sums.HTTP_429] = 0
             if blind:
                 counted[blind] = lines
             counted.update(compress(zip(names, totals, strict=True), totals))
-            _add(self._sums(second, self._route, key), counted)
+            add_to(self._sums(second, self._route, key), counted)
 
     def _with_repeated_ids(self, requests: pl.DataFrame) -> pl.DataFrame:
         """Declare a request a retry if it has the id of a failed one. A mesh sends it to another server, and file."""
@@ -153,9 +161,11 @@ class LogCounter:
     def _count_fanout(self, requests: pl.DataFrame) -> None:
         """Count the attempts on each edge that the requests to each route caused."""
         requests = requests.with_columns(made=pl.col("calls") + column(requests, "retries").fill_null(0))
-        groups = _grouped(requests, *_EDGE, "route", summed=["made"]).drop_nulls("target")
-        for second, key, (_, made) in _keyed(groups, (*_EDGE, "route")):
-            _add(self._sums(second, self._fanout, key), {sums.CAUSED: made})
+        self._add_fanouts(_grouped(requests, *EDGE, "route", summed=["made"]).drop_nulls("target").drop("len"))
+
+    def _add_fanouts(self, groups: pl.DataFrame) -> None:
+        for second, key, (made,) in keyed(groups, (*EDGE, "route")):
+            add_to(self._sums(second, self._fanout, key), {sums.CAUSED: made})
 
     def _count_no_attempts(self, requests: pl.DataFrame) -> None:
         """Report zero attempts on a route if the gateway answered every request in the batch by itself.
@@ -165,16 +175,16 @@ class LogCounter:
         if requests["target"].null_count() == requests.height:
             local = requests.filter(column(requests, "retries").is_not_null()).unique("service", maintain_order=True)
             for second, *key in local.select("second", *_ROUTE).rows():
-                _add(self._sums(second, self._route, tuple(key)), dict.fromkeys(_OF_ATTEMPTS, 0))
+                add_to(self._sums(second, self._route, tuple(key)), dict.fromkeys(_OF_ATTEMPTS, 0))
 
     def _count_attempts(self, events: pl.DataFrame) -> None:
         """Count each edge's attempts.
 
         Lines with equal values are grouped, so that `sums_of` is called once for each group.
         """
-        groups = _grouped(events, *_EDGE, *LoggedAttempts._fields).drop_nulls("target")
+        groups = _grouped(events, *EDGE, *LoggedAttempts._fields).drop_nulls("target")
         groups = groups.filter(pl.col("calls").is_not_null() | pl.col("retries").is_not_null())
-        for second, key, values in _keyed(groups, _EDGE):
+        for second, key, values in keyed(groups, EDGE):
             counted, lines = self._sums(second, self._edge, key), values[-1]
             for name, each in sums_of(values[:-1]).items():
                 counted[name] = counted.get(name, 0) + each * lines
@@ -184,14 +194,14 @@ class LogCounter:
         # A line's bucket is the index of the first bound that is not below its latency.
         bucket = pl.Series(sums.LATENCY.bounds, dtype=pl.Float64).search_sorted(events["latency"], "left")
         events = events.with_columns(bucket=pl.when(pl.col("latency").is_not_null()).then(pl.lit(bucket)))
-        groups = _grouped(events, *_EDGE, "bucket", summed=["latency"]).drop_nulls(["target", "bucket"])
+        groups = _grouped(events, *EDGE, "bucket", summed=["latency"]).drop_nulls(["target", "bucket"])
         # Replace each index with the bucket's name. Then make one row for each second and edge, which holds a list of
         # its buckets, a list of their line counts, and its total latency.
         groups = groups.with_columns(bucket=pl.Series(sums.LATENCY.names).gather(groups["bucket"]))
-        groups = groups.group_by("second", *_EDGE, maintain_order=True).agg("bucket", "len", pl.col("latency").sum())
-        for second, key, (names, lines, seconds) in _keyed(groups, _EDGE):
+        groups = groups.group_by("second", *EDGE, maintain_order=True).agg("bucket", "len", pl.col("latency").sum())
+        for second, key, (names, lines, seconds) in keyed(groups, EDGE):
             histogram = dict(zip(names, lines, strict=True))
-            _add(self._sums(second, self._edge, key), {sums.LATENCY_SECONDS: seconds, **histogram})
+            add_to(self._sums(second, self._edge, key), {sums.LATENCY_SECONDS: seconds, **histogram})
 
     def _count_changes(self, changes: pl.DataFrame) -> None:
         """Count the changes of state of circuit breakers."""
@@ -202,7 +212,7 @@ class LogCounter:
             else:
                 counted = self.breakers.changed(edge, name, BreakerState(state), at / 1000)
             if counted:
-                _add(self._sums(at // 1000, self._edge, (service, target, None)), counted)
+                add_to(self._sums(at // 1000, self._edge, (service, target, None)), counted)
 
     def _sums(self, second: int, kind: Kind, key: Key) -> dict[str, float]:
         """Return the counts of one series in one second, for the caller to add to.
@@ -238,8 +248,8 @@ def _breaker_key(name: str | None) -> str:
     return kept if kept == given else f"{kept} {crc32(given.encode()):x}"
 
 
-def _add(counted: dict[str, float], more: dict[str, float]) -> None:
-    counted.update({name: counted.get(name, 0) + amount for name, amount in more.items()} if counted else more)
+def add_to(counted: dict[str, float], more: dict[str, float]) -> None:
+    counted.update(more | {name: counted[name] + more[name] for name in counted.keys() & more.keys()})
 
 
 def _grouped(events: pl.DataFrame, *keys: str, summed: Sequence[str] = ()) -> pl.DataFrame:
@@ -258,7 +268,7 @@ def _grouped(events: pl.DataFrame, *keys: str, summed: Sequence[str] = ()) -> pl
     return groups.sort("second", "len", descending=[False, True])
 
 
-def _keyed(groups: pl.DataFrame, keys: tuple[str, ...]) -> Iterator[tuple[int, Key, tuple[Any, ...]]]:
+def keyed(groups: pl.DataFrame, keys: tuple[str, ...]) -> Iterator[tuple[int, Key, tuple[Any, ...]]]:
     """Yield each group as its second, its values of `keys`, and its other values."""
     parts = groups.select(keys), groups.drop("second", *keys)
     key_rows, rest = (zip(*(values.to_list() for values in part), strict=True) for part in parts)

@@ -16,9 +16,9 @@ from stormwatch.logs.backlog import RequestBacklog
 from stormwatch.logs.chunks import MAX_LINE, whole_lines
 from stormwatch.logs.config import LogsConfig, ReadOptions
 from stormwatch.logs.copies import OverlapFinder
-from stormwatch.logs.counting import LogCounter
 from stormwatch.logs.documents import MAX_DOCUMENT, starts_a_document
 from stormwatch.logs.events import Memory
+from stormwatch.logs.folding import FoldingCounter
 from stormwatch.logs.reader import UNTIMED, FormatSet, LogGroup, LogReader
 from stormwatch.logs.spool import Spool
 from stormwatch.logs.tail.names import family
@@ -38,7 +38,7 @@ class RecordedLogs:
         self._reading = reading
         self._format_set = FormatSet(reading.format, config)
         self._zone = zone_named(reading.timezone) if reading.timezone else UTC
-        self._counter = LogCounter(reading, config)
+        self._counter = FoldingCounter(reading, config)
         self._spool = Spool()
         self._files: list[tuple[str, LogReader]] = []
         self._latest: dict[str, LogReader] = {}  # For each log, the reader of the latest of its rotated files.
@@ -133,6 +133,8 @@ class RecordedLogs:
         for reader in self._latest.values():
             self._count(reader.release())
         for rows in self._counter.count_backlog(self._backlog) if self._backlog else ():
+            self._spool.add(rows)
+        for rows in self._counter.count_routes():
             self._spool.add(rows)
         # Breaker changes are counted in time order, so that one outage in four gateways' logs is not taken for three
         # flaps.

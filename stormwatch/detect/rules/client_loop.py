@@ -21,7 +21,7 @@ from stormwatch.detect.traffic.recent import FAILING_SECONDS, PREVENTED, Service
 from stormwatch.detect.traffic.series import HORIZON
 from stormwatch.detect.tuning import Tuning
 
-_HANDFUL = 50  # A few people who press reload can make this many repeats.
+HANDFUL = 50  # A few people who press reload can make this many repeats.
 _MIN_GROUP_SIZE = 4  # The repeats of one call are spread over seconds, so their scatter understates the group size.
 _REQUESTS_FOR_FIGURES = 100
 # A loop pages only if it reaches one of these, because one stuck client is no reason to wake anyone.
@@ -110,7 +110,7 @@ class ClientLoopTracker(SignalStormTracker):
     def _may_exceed(self, window: range) -> bool:
         """Whether the window's totals are high enough to be worth the full test."""
         retries = self._counts.total(sums.CLIENT_RETRIES, window)
-        return retries > _HANDFUL and retries > self._allowance * (self._counts.total(sums.INBOUND, window) - retries)
+        return retries > HANDFUL and retries > self._allowance * (self._counts.total(sums.INBOUND, window) - retries)
 
     def _is_failing(self, window: range) -> bool:
         """Whether failures pass the test and are still going on. The repeats of a blip outlast its failures."""
@@ -126,7 +126,7 @@ class ClientLoopTracker(SignalStormTracker):
         for by_client, doubt in ((certain, None), (possible, NoteCode.MAY_BE_A_CROWD)):
             retries = [sum(second) for second in zip([0.0] * len(window), *by_client.values(), strict=True)]
             load = self._against_other_requests(window, retries)
-            if sum(retries) > _HANDFUL and self._exceeds(load):
+            if sum(retries) > HANDFUL and self._exceeds(load):
                 stretch = load.worst_stretch(self._allowance)
                 note = doubt or (None if self._is_large(load.during(stretch)) else NoteCode.SMALL_SHARE)
                 started_at = self._repeats(self._history).onset(stretch, self._allowance)

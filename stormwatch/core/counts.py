@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
 from stormwatch.core import sums
@@ -14,6 +14,7 @@ from stormwatch.core.quota_sampler import QuotaSampler
 from stormwatch.core.semantics.quotas import QuotaReading, merge_readings
 
 MAX_EXAMPLES = 3
+MAX_SPREAD = 10
 
 
 class Source(StrEnum):
@@ -34,6 +35,9 @@ class CounterSet:
     sums: dict[str, float] = field(default_factory=dict)
     examples: list[str] = field(default_factory=list)
     quotas: tuple[QuotaReading, ...] = ()  # What an edge's replies said about its quotas.
+    # If the sums cover several calm seconds, this is the traffic in each, ending with the row's own second. Every sum
+    # is shared out over those seconds in the same proportions. Adding counters together ignores it.
+    spread: Sequence[int] = ()
 
     def add(self, name: str, amount: float = 1) -> None:
         self.sums[name] = self.sums.get(name, 0) + amount
@@ -54,6 +58,10 @@ class CounterSet:
             self.note(example)
         if other.quotas:
             self.quotas = merge_readings(self.quotas, other.quotas)
+
+    def first_second(self, last: int) -> int:
+        """The first second that these counters cover, given their row's own."""
+        return last + 1 - (len(self.spread) or 1)
 
     def __getitem__(self, name: str) -> float:
         """The sum, or zero if it is missing. Use `sums.get` where unknown must not be read as zero."""
@@ -76,12 +84,35 @@ def total(counter_sets: Iterable[CounterSet]) -> CounterSet:
     return result
 
 
+def by_second(row: Row) -> list[Row]:
+    """Split a row that has a spread into one row for each second with traffic. Whole numbers stay whole."""
+    counters = row.counters
+    if not counters.spread:
+        return [row]
+    rows, whole = [], sum(counters.spread)
+    for second, (before, after) in enumerate(
+        pairwise([0, *accumulate(counters.spread)]), counters.first_second(row.second)
+    ):
+        if after > before:
+            shares = {name: _share(amount, before, after, whole) for name, amount in counters.sums.items()}
+            quotas = counters.quotas if after == whole else ()
+            rows.append(Row(second, row.source, row.key, CounterSet(shares, counters.examples, quotas)))
+    return rows
+
+
+def _share(amount: float, before: int, after: int, whole: int) -> float:
+    if isinstance(amount, int):
+        return amount * after // whole - amount * before // whole
+    return amount * (after - before) / whole
+
+
 def admitted(rows: Sequence[Row], admission: Admission) -> list[Row]:
     """Give rows the names that the limiter chose. A row that met a limit is marked, so that the hub can report it."""
     result = list(rows)
     for place, row in enumerate(rows if admission.limited else ()):
         if row.key in admission.limited:
             counters = total([row.counters, CounterSet({sums.LIMITED_NAMES: 1})])
+            counters.spread = row.counters.spread
             result[place] = row._replace(key=admission.renamed.get(row.key, row.key), counters=counters)
     return result
 

@@ -11,8 +11,8 @@ from heapq import heapify, heappop, heappush, heapreplace
 from itertools import count
 from typing import NamedTuple
 
-from stormwatch.core import sums
 from stormwatch.core.keys import OTHER, OTHER_SERVICE, Edge, Fanout, Route, SeriesKey, Service
+from stormwatch.core.semantics.calm import TRAFFIC, TROUBLE
 
 Name = Service | SeriesKey
 
@@ -21,13 +21,7 @@ _MARGIN = 2  # Without a margin, names that are about as busy as each other woul
 _TROUBLE_WEIGHT = 10
 _LONGEST_STEP = 600  # A longer jump in time counts as this long, since it may only be a wrong clock.
 _SWEEP_EVERY = 600
-_TRAFFIC = (sums.ATTEMPTS, sums.INBOUND, sums.JOBS, sums.CAUSED)
-_TROUBLE = (
-    *(sums.FAILURES, sums.RETRIES, sums.THROTTLED, sums.BREAKER_TRANSITIONS),
-    *(sums.REFUSED_RETRIES, sums.REFUSED_CALLS, sums.MARKED),
-    *(sums.INBOUND_ERRORS, sums.CLIENT_FAILURES, sums.CLIENT_RETRIES),
-)
-_IS_TROUBLE = dict.fromkeys(_TRAFFIC, False) | dict.fromkeys(_TROUBLE, True)
+_IS_TROUBLE = dict.fromkeys(TRAFFIC, False) | dict.fromkeys(TROUBLE, True)
 
 
 class Admission(NamedTuple):

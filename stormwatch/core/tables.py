@@ -10,7 +10,7 @@ from typing import Any
 
 from stormwatch.core import sums
 from stormwatch.core.bounded import BoundedDict
-from stormwatch.core.counts import MAX_EXAMPLES, CounterSet, Row, Source
+from stormwatch.core.counts import MAX_EXAMPLES, MAX_SPREAD, CounterSet, Row, Source
 from stormwatch.core.keys import Edge, Fanout, Route, SeriesKey, clean_name
 from stormwatch.core.quota_sampler import MAX_ACCOUNTS
 from stormwatch.core.semantics.quotas import MAX_QUOTAS, QuotaReading
@@ -55,6 +55,8 @@ def _table(
         table["examples"] = examples
     if any(quotas := [counters.quotas for counters in counter_sets]):
         table["quotas"] = quotas
+    if any(spreads := [counters.spread for counters in counter_sets]):
+        table["spreads"] = spreads
     return table
 
 
@@ -71,15 +73,32 @@ def read_table(table: Any) -> list[Row]:
     second, owner = int(read_number(table["second"])), tuple(_column(table, "owner", 3))
     source = Source(table["source"])
     names = zip(*[_column(table, heading, rows) for heading in _NAME_COLUMNS[kind]], strict=True)
+    keys = [_keys.get((kind, owner, own)) or _series_key(kind, owner, own) for own in names]
     read = [
-        Row(second, source, _keys.get((kind, owner, own)) or _series_key(kind, owner, own), CounterSet(counted, []))
-        for own, counted in zip(names, _read_sums(table["sums"], rows), strict=True)
+        Row(second, source, key, CounterSet(counted, [], (), spread))
+        for key, counted, spread in zip(keys, _read_sums(table["sums"], rows), _read_spreads(table, rows), strict=True)
     ]
     for row, examples in zip(read, table.get("examples", ()), strict=False):
         row.counters.examples += map(read_name, examples[:MAX_EXAMPLES])
     for row, quotas in zip(read, table.get("quotas", ()), strict=False):
         row.counters.quotas = tuple(map(_read_quota, quotas[: MAX_ACCOUNTS * MAX_QUOTAS]))
     return read
+
+
+def _read_spreads(table: Any, rows: int) -> Sequence[Sequence[int]]:
+    if "spreads" not in table:
+        return [()] * rows
+    spreads: list[list[int]] = table["spreads"]
+    parts = list(chain.from_iterable(spreads))
+    if not (
+        len(spreads) == rows
+        and {list}.issuperset(map(type, spreads))
+        and {int}.issuperset(map(type, parts))
+        and 0 <= min(parts, default=0) <= sum(parts) < _MAX_NUMBER
+        and all(len(spread) <= MAX_SPREAD and spread[-1] for spread in spreads if spread)
+    ):
+        raise ValueError(f"each row's spread must be a list of up to {MAX_SPREAD} counts, with the last above 0")
+    return spreads
 
 
 def _read_quota(cells: Any) -> QuotaReading:

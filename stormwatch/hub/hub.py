@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import chain
 
 from stormwatch.core.phrases import headline
 from stormwatch.core.wire import Delivery
@@ -113,6 +114,11 @@ class Hub:
                 self.health.count(records=new.read, skipped=new.skipped)
         return self.intake.take([(self.processes.without_repeats(delivery), at) for delivery, at in arrivals])
 
+    def interval_for(self, delivery: Delivery) -> int | None:
+        """The seconds that this delivery's sender may leave between calm deliveries, or None if the hub is not busy."""
+        services = (row.key.owner for batch in delivery.batches for row in batch.rows)
+        return self.monitor.pace.interval(chain([delivery.sender.owner], services))
+
     def tick(self) -> None:
         """Do one second's work. A database error in one step does not stop the steps after it."""
         self._ticks += 1
@@ -129,6 +135,7 @@ class Hub:
             else:
                 self.monitor.follow()
                 self.pager.outbox.reload()
+        self.monitor.set_pace(switch.scope for switch in self.switch_manager.live.values())
         self.intake.retry_saving()
         self._report_slow_writes()
         if self._ticks % _TIDY_EVERY == 0:

@@ -1,4 +1,4 @@
-"""The background thread that sends counts to the hub every second."""
+"""The background thread that sends counts to the hub: every second, or less often while they are calm."""
 
 import queue
 import threading
@@ -9,6 +9,7 @@ from stormwatch.core import forks
 from stormwatch.core.counts import Row
 from stormwatch.core.wire import Sender
 from stormwatch.link.backoff import Backoff
+from stormwatch.link.calm_rows import CalmRowBuffer
 from stormwatch.link.connection import HubAddress, HubConnection
 from stormwatch.link.outbox import BatchOutbox
 from stormwatch.link.stall import stall_flag_of
@@ -41,6 +42,7 @@ class CountsExporter:
         self._collect = collect
         self._collect_due = collect_due or collect
         self._layers, self._layers_sent, self._next_layers = layers, "", 0.0
+        self._calm_rows = CalmRowBuffer()
         self._outbox = BatchOutbox()
         self._backoff = Backoff("Counts are kept, up to a limit, until it is back.", longest=10.0)
         self._next_try = self._next_heartbeat = 0.0
@@ -85,7 +87,10 @@ class CountsExporter:
                 self._connection.close()
                 return
             try:
-                self._outbox.add(self._collect() if flush else self._collect_due())
+                if flush:
+                    self._outbox.add(self._calm_rows.drain(self._collect(), time.time()))
+                else:
+                    self._outbox.add(self._calm_rows.due(self._collect_due(), time.time()))
                 self._send(at_once=flush is not None)
             except Exception as error:  # The thread must outlive any fault.
                 self._next_try = time.monotonic() + self._backoff.failed(error)
@@ -101,7 +106,8 @@ class CountsExporter:
         while self._outbox or (now >= self._next_heartbeat and not at_once):
             layers = self._layers()
             due = layers != self._layers_sent or now >= self._next_layers
-            self._outbox.send(self._connection, self._sender(), last=self._last, layers=layers if due else "")
+            reply = self._outbox.send(self._connection, self._sender(), last=self._last, layers=layers if due else "")
+            self._calm_rows.interval = reply.interval
             if due:
                 self._layers_sent, self._next_layers = layers, now + REPEAT_LAYERS
             self._backoff.succeeded()

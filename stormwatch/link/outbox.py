@@ -22,6 +22,13 @@ class PendingBatch(NamedTuple):
     encoded: bytes
 
 
+class Acknowledgement(NamedTuple):
+    """The hub's reply to a delivery."""
+
+    sequence: int  # The highest sequence number that it holds from this sender.
+    interval: int | None  # If it is busy, how many seconds the sender may leave between calm deliveries.
+
+
 def numbered_batches(rows: Sequence[Row], after: int) -> Iterator[PendingBatch]:
     """Split rows into encoded batches, whose sequence numbers follow `after`."""
     for sequence, start in enumerate(range(0, len(rows), _MAX_BATCH_ROWS), after + 1):
@@ -47,16 +54,17 @@ def deliver(
     batches: Sequence[bytes],
     dropped_rows: int = 0,
     lines: LineTotals | None = None,
-    *,
-    last: bool = False,
-    layers: str = "",
 ) -> int:
     """Send encoded batches, oldest first. Returns the highest sequence number that the hub holds from this sender."""
-    body = encode_delivery(sender, time.time(), dropped_rows, batches, lines, last=last, layers=layers)
+    return _post(connection, encode_delivery(sender, time.time(), dropped_rows, batches, lines)).sequence
+
+
+def _post(connection: HubConnection, body: bytes) -> Acknowledgement:
     reply = connection.request("POST", COUNTS_PATH, body)
     if not isinstance(reply, dict) or not isinstance(reply.get("sequence"), int):
         raise HubError("The hub's reply to counts is not an acknowledgement.")
-    return int(reply["sequence"])
+    interval = reply.get("interval")
+    return Acknowledgement(reply["sequence"], interval if isinstance(interval, int) else None)
 
 
 class BatchOutbox:
@@ -83,24 +91,28 @@ class BatchOutbox:
         while self._bytes > self._max_bytes:
             self.dropped_rows += self._pop().rows
 
-    def send(self, connection: HubConnection, sender: Sender, *, last: bool = False, layers: str = "") -> None:
+    def send(
+        self, connection: HubConnection, sender: Sender, *, last: bool = False, layers: str = ""
+    ) -> Acknowledgement:
         """Send the oldest batches in one request.
 
         If none is waiting, this only tells the hub that the sender is alive.
         """
         chosen = next_delivery(self._waiting)
+        encoded = [batch.encoded for batch in chosen]
+        body = encode_delivery(sender, time.time(), self.dropped_rows, encoded, last=last, layers=layers)
         try:
-            encoded = [batch.encoded for batch in chosen]
-            held = deliver(connection, sender, encoded, self.dropped_rows, last=last, layers=layers)
+            reply = _post(connection, body)
         except HubError as error:
             # The hub would refuse these batches for ever, and they would block the rest.
             if error.status in (400, 413):
                 self.dropped_rows += sum(self._pop().rows for _ in chosen)
             raise
-        if chosen and held < chosen[-1].sequence:
+        if chosen and reply.sequence < chosen[-1].sequence:
             raise HubError("The hub did not take the counts.")
         for _ in chosen:
             self._pop()
+        return reply
 
     def _pop(self) -> PendingBatch:
         batch = self._waiting.popleft()

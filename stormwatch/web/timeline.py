@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 from stormwatch.core import sums
 from stormwatch.core.counts import Row
-from stormwatch.core.keys import Edge, Route, Service
+from stormwatch.core.keys import Edge, Fanout, Service
 
 STEP = 2
 REFUSED = (sums.REFUSED_RETRIES, sums.MARKED, sums.REFUSED_CALLS)
 _SLOTS = 60 // STEP
 _STEPS = (STEP, 4, 10, 20, 60, 120, 300, 600, 1800, 3600)
 _MOST_POINTS = 320
-_CHARTED = (
+_CHARTED = {
     *(sums.ATTEMPTS, sums.RETRIES, sums.FAILURES, sums.HTTP_429, sums.BREAKER_OPENS),
     *REFUSED,
     *(sums.INBOUND, sums.INBOUND_ERRORS, sums.CLIENT_RETRIES),
-)
+}
 
 Key = Edge | Service
 
@@ -39,14 +39,15 @@ class Timeline:
 
     def add(self, rows: Iterable[Row]) -> None:
         for second, _, key, counters in rows:
-            if isinstance(key, Edge | Route):
-                minute, into = divmod(second, 60)
-                block = self._blocks[key if isinstance(key, Edge) else key.owner].setdefault(minute, {})
-                for name in _CHARTED:
-                    if name in counters.sums:
-                        if name not in block:
-                            block[name] = array("f", [0]) * _SLOTS
-                        block[name][into // STEP] += counters.sums[name]
+            if isinstance(key, Fanout):
+                continue
+            minutes, counted = self._blocks[key if isinstance(key, Edge) else key.owner], counters.sums
+            spread = counters.spread or (1,)
+            minute, into = divmod(second + 1 - len(spread), 60)
+            whole, fitting = sum(spread), 60 - into
+            _add_to_block(minutes.setdefault(minute, {}), counted, into, spread[:fitting], whole)
+            if len(spread) > fitting:
+                _add_to_block(minutes.setdefault(minute + 1, {}), counted, 0, spread[fitting:], whole)
 
     def blocks(self, *keys: Key) -> Iterator[TimelineBlock]:
         for key in keys:
@@ -116,6 +117,20 @@ class ChartPoints:
                 span, partial = self.step, 0  # The last slot holds as much as the one before, so it is complete.
             rates.append(None if count is None or span <= 0 else (count - partial) / span)
         return rates
+
+
+def _add_to_block(
+    block: dict[str, "array[float]"], counted: Mapping[str, float], first: int, parts: Sequence[int], whole: int
+) -> None:
+    """Add to each second from `first` on its part of the charted sums."""
+    for name, amount in counted.items():
+        if name in _CHARTED:
+            if name not in block:
+                block[name] = array("f", [0]) * _SLOTS
+            if amount:
+                slots = block[name]
+                for second, part in enumerate(parts, first):
+                    slots[second // STEP] += amount * part / whole
 
 
 def _first_and_last_seconds(block: TimelineBlock) -> list[int]:

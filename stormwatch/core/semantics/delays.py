@@ -10,6 +10,13 @@ from stormwatch.core.counts import Source
 _REPORT_INTERVAL = 1  # Agents, tailers and the hub's own OTLP receiver hand over their counts this often.
 _EXPORT_INTERVAL = 5  # By default, an OpenTelemetry SDK exports its spans this often.
 
+CALM_INTERVAL: Final = 5
+"""A busy hub asks the agents and proxies of calm services to report only this often.
+
+When one process fails, the others' successes are missing from the latest seconds, so the share of failures looks too
+high. This must stay shorter than the detector's blip, which is the run of worst seconds that it always leaves out.
+"""
+
 SPAN_REORDER_WAIT: Final = 2
 """The hub holds every span this long, because one batch of spans can overtake another."""
 
@@ -24,6 +31,7 @@ COMPLETE_AFTER: Final = {source: 1 + delay for source, delay in _DELAYS.items()}
 """For each source, how long after a second begins its counts are complete: the second itself, and then the delay."""
 
 SHORTEST_WAIT: Final = min(COMPLETE_AFTER.values())
+CALM_WAIT: Final = 1 + CALM_INTERVAL
 LONGEST_WAIT: Final = max(COMPLETE_AFTER.values())
 
 JUDGE_AFTER: Final = 1

@@ -44,6 +44,15 @@ class _Column:
             self.values[0] = amount
             self.start = second
 
+    def add_spread(self, second: int, amount: float, spread: Sequence[int], keep: int) -> None:
+        whole, first = sum(spread), second + 1 - len(spread)
+        amounts = spread if amount == whole else [amount * part / whole for part in spread]
+        if first - self.start == len(self.values) <= keep + _SLACK:
+            self.values.extend(amounts)
+        else:
+            for each, part in enumerate(amounts, first):
+                self.add(each, part, keep)
+
     def within(self, span: range) -> "array[float]":
         start, stop = span.start - self.start, span.stop - self.start
         return self.values[start if start > 0 else 0 : stop if stop > 0 else 0]
@@ -64,13 +73,16 @@ class TimeSeries(Generic[Name]):
     def names(self) -> list[Name]:
         return list(self._columns)
 
-    def add(self, name: Name, second: int, amount: float) -> None:
+    def add(self, name: Name, second: int, amount: float, spread: Sequence[int] = ()) -> None:
+        """Add to one second. With the `spread` of a CounterSet, share the amount out over the seconds up to it."""
         if amount:
             column = self._columns.get(name)
             if column is None:
                 column = self._columns[name] = _Column(second)
+            if spread:
+                column.add_spread(second, amount, spread, self.keep)
             # Nearly every count is for the very next second, so that case skips a method call.
-            if second - column.start == len(column.values) <= self.keep + _SLACK:
+            elif second - column.start == len(column.values) <= self.keep + _SLACK:
                 column.values.append(amount)
             else:
                 column.add(second, amount, self.keep)

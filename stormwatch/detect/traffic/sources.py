@@ -2,14 +2,14 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import product
 
 from stormwatch.core import sums
 from stormwatch.core.breakers import is_only_of_breakers
-from stormwatch.core.counts import CounterSet, Row, Source, total
+from stormwatch.core.counts import CounterSet, Row, Source, by_second, total
 from stormwatch.core.keys import Edge, Service
 from stormwatch.core.name_limiter import Name
 from stormwatch.core.semantics import delays
@@ -44,6 +44,7 @@ class _Volume:
     first: int
     latest: int
     alone_at: float = -math.inf  # The latest second with rows that only this source has.
+    spread_at: float = -math.inf  # The latest second of a row with a spread, whose sender keeps calm rows back.
     by_second: dict[int, float] = field(default_factory=dict)
 
     def add(self, second: int, amount: float) -> None:
@@ -52,6 +53,12 @@ class _Volume:
         if len(self.by_second) > 2 * _BACKLOG_SECONDS:
             oldest = self.latest - _BACKLOG_SECONDS - _COMPARED_SECONDS
             self.by_second = {second: each for second, each in self.by_second.items() if second > oldest}
+
+    @property
+    def complete_to(self) -> int:
+        """The latest second that all of the source's processes have reported."""
+        keeps_rows = self.latest - self.spread_at <= delays.SILENT_AFTER
+        return self.latest - (delays.CALM_INTERVAL if keeps_rows else 0)
 
     def total(self, seconds: range) -> float:
         return sum(self.by_second.get(second, 0) for second in seconds)
@@ -67,15 +74,25 @@ class _SourceChoice:
         self.edges: dict[Edge, int] = {}  # The edges that share this choice, each with its latest second.
         self.volumes: dict[Source, _Volume] | None = None  # They are measured only if a second source appears.
 
-    def take(self, row: Row) -> Row | None:
-        """Return the row as it should be counted, or None if another source is counted for its second."""
+    def take(self, row: Row) -> Sequence[Row]:
+        """Return the row as it should be counted, without the seconds for which another source is counted."""
+        second, source, key, counters = row
         current = self.periods[-1]
-        if isinstance(row.key, Edge):
-            self.edges[row.key] = row.second
-        if self.volumes is None and row.source is current.source:
-            current.latest = max(current.latest, row.second)
-            return row
-        views = _SEPARATE_SOURCES.get(row.source, (row.source,))
+        if isinstance(key, Edge):
+            self.edges[key] = second
+        if self.volumes is None and source is current.source:
+            if second > current.latest:
+                current.latest = second
+            return (row,)
+        views = _SEPARATE_SOURCES.get(source, (source,))
+        counted = [chosen for each in by_second(row) if (chosen := self._take_second(each, views))]
+        if counters.spread and self.volumes:
+            for view in views:
+                self.volumes[view].spread_at = second
+        return counted
+
+    def _take_second(self, row: Row, views: Sequence[Source]) -> Row | None:
+        current = self.periods[-1]
         self._measure(row, views)
         if current.source not in views and self._takes_over(views[0], row.second):
             # The change falls between two seconds, so that none is counted twice.
@@ -122,7 +139,7 @@ class _SourceChoice:
         volumes = [self.volumes[source] for source in sources if self.volumes and source in self.volumes]
         if len(volumes) < len(sources):
             return [0] * len(sources)
-        end = min(volume.latest for volume in volumes) + 1
+        end = min(volume.complete_to for volume in volumes) + 1
         seconds = range(max(end - _COMPARED_SECONDS, *(volume.first for volume in volumes)), end)
         return [volume.total(seconds) for volume in volumes]
 
@@ -148,7 +165,7 @@ class SourceChooser:
 
     def choose(self, rows: Iterable[Row]) -> list[Row]:
         """Return the rows that should be counted."""
-        return [counted for row in rows if (counted := self._choice_for(row).take(row))]
+        return [counted for row in rows for counted in self._choice_for(row).take(row)]
 
     def forget(self, names: Iterable[Name]) -> None:
         """Drop the choices that only these edges and services used."""

@@ -117,16 +117,20 @@ class Intake:
         merged: dict[tuple[int, Source, SeriesKey], CounterSet] = {}
         latest = int(now + _CLOCK_TOLERANCE)
         corrections = self._clock_skew.shifts(_seconds_on_foreign_clocks(batches), now)
+        with_spreads = []  # These cover seconds of their own, so they are not merged.
         for rows, shift in batches:
-            for second, source, series_key, counters in rows:
+            for row in rows:
+                second, source, series_key, counters = row
                 second += shift
                 if corrections and source in _FOREIGN_CLOCK_SOURCES:
                     second += corrections.get((series_key.owner, second), 0)
                 # Counts from the future are moved to the present, or the detector would not see them until then.
                 second = int(now) if second > latest else max(second, 0)
-                if (first := merged.setdefault((second, source, series_key), counters)) is not counters:
+                if counters.spread:
+                    with_spreads.append(row if second == row.second else row._replace(second=second))
+                elif (first := merged.setdefault((second, source, series_key), counters)) is not counters:
                     merged[second, source, series_key] = total((first, counters))
-        return [Row(*key, counters) for key, counters in merged.items()]
+        return [Row(*key, counters) for key, counters in merged.items()] + with_spreads
 
 
 def _unseen(deliveries: Sequence[tuple[Delivery, float]], sequences: dict[str, int]) -> list[tuple[list[Row], int]]:

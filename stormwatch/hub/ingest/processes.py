@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from stormwatch.core.breakers import is_only_of_breakers
-from stormwatch.core.counts import Row, Source
+from stormwatch.core.counts import Row, Source, by_second
 from stormwatch.core.keys import Process, Service
 from stormwatch.core.wire import Delivery
 from stormwatch.hub.ingest.senders import SILENT_SECONDS, SenderRegistry
@@ -98,10 +98,15 @@ class ProcessTracker:
         if exporter is None or not delivery.sender.sees_spans:
             return delivery
 
-        def is_new(row: Row) -> bool:  # Rows about circuit breakers are always new, because spans never show them.
-            return not exporter.first <= row.second <= exporter.last or is_only_of_breakers(row.counters.sums)
+        def new_parts(row: Row) -> list[Row]:
+            # Rows about circuit breakers are always new, because spans never show them.
+            if row.counters.first_second(row.second) > exporter.last or is_only_of_breakers(row.counters.sums):
+                return [row]
+            return [part for part in by_second(row) if not exporter.first <= part.second <= exporter.last]
 
-        batches = [batch._replace(rows=list(filter(is_new, batch.rows))) for batch in delivery.batches]
+        batches = [
+            batch._replace(rows=[part for row in batch.rows for part in new_parts(row)]) for batch in delivery.batches
+        ]
         return delivery._replace(batches=batches)
 
     def _note_counted(

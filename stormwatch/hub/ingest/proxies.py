@@ -47,7 +47,7 @@ class ProxiedCallFilter:
         until = self._until.get((edge.service, edge.target))
         if until is None or is_only_of_breakers(row.counters.sums):
             return False
-        return min(row.second + skew, self._clock()) <= until
+        return min(row.counters.first_second(row.second) + skew, self._clock()) <= until
 
     def _refresh(self) -> None:
         now = self._refreshed_at = self._clock()

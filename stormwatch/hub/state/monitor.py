@@ -22,6 +22,7 @@ from stormwatch.hub.server.health import HubHealth
 from stormwatch.hub.state.health_baseline import HealthBaseline
 from stormwatch.hub.state.history import ChartHistory
 from stormwatch.hub.state.names import HubLimiter
+from stormwatch.hub.state.pace import ReportingPace
 from stormwatch.hub.state.recent import EVERYWHERE, RecentCounts
 from stormwatch.hub.store import journal
 from stormwatch.hub.store.baselines import load_baselines, pack_baselines, replace_baselines
@@ -80,6 +81,7 @@ class Monitor:
             baselines = load_baselines(connection)
         with self.lock:
             self.recent = RecentCounts()
+            self.pace = ReportingPace()
             self.history = ChartHistory(self._database)
             self.detector = self._new_detector()
             self.detector.restore([], baselines)
@@ -183,6 +185,14 @@ class Monitor:
         with self.lock:
             self._replace_open_storms([storm for storm in storms if storm.is_open or storm.id in self.storms])
 
+    def set_pace(self, switched: Iterable[Scope]) -> None:
+        """Decide how often services report. Those in a storm, and those that a switch names, do so every second."""
+        named = {scope.service for scope in switched}
+        with self.lock:
+            wanted = [storm.owner for storm in self.open_storms()]
+            wanted += [service for service in self.recent.services if service.service in named] if named else ()
+            self.pace.tick(self._clock(), self.recent, wanted)
+
     def tidy(self, *, leading: bool) -> None:
         """Drop old data from memory. The leader also saves the charts and baselines, and trims the journal."""
         now = self._clock()
@@ -268,6 +278,7 @@ class Monitor:
         """Apply the limits on names, choose between sources, and pass the rows on. Return the rows that count."""
         latest = now + _AHEAD_SECONDS
         rows = [row if row.second < latest else row._replace(second=int(now)) for row in rows]
+        self.pace.add(rows)
         counted = self._sources.choose(self._limiter.admit_rows(rows, int(now)))
         self.recent.add(counted, now)
         self.detector.add(counted)

@@ -30,7 +30,7 @@ _columns = schema.journal.c
 
 
 class _StoredRow(msgspec.Struct, array_like=True, gc=False):
-    """A row as the journal holds it. Older entries end before `quotas`."""
+    """A row as the journal holds it. Older entries end before `quotas` or `spread`."""
 
     second: int
     source: str
@@ -38,6 +38,7 @@ class _StoredRow(msgspec.Struct, array_like=True, gc=False):
     sums: dict[str, Any]
     examples: list[str]
     quotas: tuple[QuotaReading, ...] = ()
+    spread: tuple[int, ...] = ()
 
 
 _decoder = msgspec.msgpack.Decoder(list[_StoredRow])
@@ -49,7 +50,9 @@ def append(connection: Connection, packed: bytes, size: int, now: float) -> None
 
 
 def pack(rows: Sequence[Row]) -> bytes:
-    plain = [(second, source, key, each.sums, each.examples, each.quotas) for second, source, key, each in rows]
+    plain = [
+        (second, source, key, each.sums, each.examples, each.quotas, each.spread) for second, source, key, each in rows
+    ]
     return zlib.compress(msgspec.msgpack.encode(plain), 1)
 
 
@@ -66,9 +69,9 @@ def last_entry(connection: Connection) -> int:
 
 def unpack(packed: bytes) -> Iterator[Row]:
     stored = _decoder.decode(zlib.decompress(packed))
-    for second, source, names, sums, examples, quotas in map(msgspec.structs.astuple, stored):
+    for second, source, names, sums, examples, quotas, spread in map(msgspec.structs.astuple, stored):
         key = _series_key((tuple(names[0]), names[1]) if len(names) == len(Fanout._fields) else names)
-        yield Row(second, _SOURCES[source], key, CounterSet(sums, examples, quotas))
+        yield Row(second, _SOURCES[source], key, CounterSet(sums, examples, quotas, spread))
 
 
 def id_before_last_rows(connection: Connection, most_rows: int) -> int:

@@ -15,8 +15,8 @@ from typing import Any
 
 from stormwatch.core import sums
 from stormwatch.core.breakers import is_only_of_breakers
-from stormwatch.core.counts import CounterSet, Row, Source
-from stormwatch.core.keys import Edge, Fanout, Route, SeriesKey
+from stormwatch.core.counts import CounterSet, Row
+from stormwatch.core.keys import Edge, Fanout, Route
 from stormwatch.core.name_limiter import Name
 from stormwatch.core.notes import NoteCode
 from stormwatch.core.storms import Storm, StormKind
@@ -41,7 +41,6 @@ _REFUSALS = (sums.REFUSED_CALLS, sums.REFUSED_RETRIES, sums.MARKED)
 _OF_PROTECTION = frozenset((*_REFUSALS, sums.BREAKER_TRANSITIONS, sums.BREAKER_FLAPS, sums.SERVER_RECOVERIES))
 
 _Sums = dict[str, float]
-_Examples = tuple[str, ...]
 
 
 class Detector:
@@ -50,7 +49,7 @@ class Detector:
     def __init__(self, tuning: Tuning | None = None) -> None:
         self._tuning = tuning or Tuning()
         self._trackers = TrackerRegistry(self._tuning)
-        self._waiting: defaultdict[int, list[tuple[Source, SeriesKey, _Sums, _Examples]]] = defaultdict(list)
+        self._waiting: defaultdict[int, list[Row]] = defaultdict(list)
         # These four are ordered sets, so that the same counts are always judged in the same order.
         self._with_storms: dict[StormTracker, None] = {}
         self._suspects: dict[StormTracker, None] = {}
@@ -60,9 +59,12 @@ class Detector:
         self._forgot_at: int | None = None
 
     def add(self, rows: Iterable[Row]) -> None:
-        """Take rows in any order, however late or split. For each edge they must come from one kind of source."""
-        for second, source, key, counters in rows:
-            self._waiting[second].append((source, key, counters.sums.copy(), tuple(counters.examples)))
+        """Take rows in any order, however late or split. For each edge they must come from one kind of source.
+
+        They are kept until their second is judged, so do not change them afterwards.
+        """
+        for row in rows:
+            self._waiting[row.second].append(row)
 
     def judge(self, now: int, is_switched: Callable[[Storm], bool] = lambda storm: True) -> list[Storm]:
         """Judge every second up to and including `now`.
@@ -144,7 +146,9 @@ class Detector:
         """Free all that is kept for these names, unless an open storm needs it."""
         for rows in self._waiting.values():
             rows[:] = [
-                row for row in rows if row[1] not in names and not (isinstance(row[1], Fanout) and row[1].edge in names)
+                row
+                for row in rows
+                if row.key not in names and not (isinstance(row.key, Fanout) and row.key.edge in names)
             ]
         self._trackers.forget(names, {storm.owner for storm in self._storms()})
 
@@ -154,40 +158,40 @@ class Detector:
         rows, trackers = self._waiting.pop(second), self._trackers
         if second <= now - HORIZON:
             return
-        for source, key, counted, examples in rows:
+        for row in rows:
+            _, _, key, counters = row
             if isinstance(key, Fanout):
                 tracker = trackers.edges.get(key.edge) or trackers.for_edge(key.edge)
                 pool = trackers.pools.get(pool_of(key.edge)) if trackers.pools else None
-                folded = key.route == FOLDED_ROUTES
+                counted, folded = counters.sums, key.route == FOLDED_ROUTES
                 for route, caused in by_route(counted) if folded else [(key.route, counted.get(sums.CAUSED, 0))]:
-                    tracker.traffic.caused.add(route, second, caused)
+                    tracker.traffic.caused.add(route, second, caused, counters.spread)
                     if pool:
-                        pool.traffic.caused.add(route, second, caused)
+                        pool.traffic.caused.add(route, second, caused, counters.spread)
             elif isinstance(key, Edge):
-                self._take_edge_row(key, second, source, counted, examples, now=now)
+                self._take_edge_row(key, row, now)
             else:
-                self._take_route_row(key, second, counted, examples)
+                self._take_route_row(key, second, counters)
 
-    def _take_edge_row(
-        self, edge: Edge, second: int, source: Source, counted: _Sums, traces: _Examples, *, now: int
-    ) -> None:
+    def _take_edge_row(self, edge: Edge, row: Row, now: int) -> None:
+        second, source, _, counters = row
         tracker = self._trackers.edges.get(edge) or self._trackers.for_edge(edge)
-        traffic = tracker.traffic
+        traffic, counted = tracker.traffic, counters.sums
         if second > traffic.service.heard_at:
             traffic.service.heard_at = second
         if sums.ATTEMPTS in counted or not is_only_of_breakers(counted):
             if now >= traffic.learn_at:
                 self._due_to_learn[tracker] = None
-            is_suspect = traffic.add(second, source, counted, traces)
+            is_suspect = traffic.add(second, source, counters)
             pools = self._trackers.pools
             if counted.get(sums.MOVED_RETRIES):
                 self._trackers.for_pool(edge)
-            if pools and (pool := pools.get(pool_of(edge))) and pool.add(traffic, second, source, counted, traces):
+            if pools and (pool := pools.get(pool_of(edge))) and pool.add(traffic, second, source, counters):
                 self._suspects[pool] = None
             if is_suspect:
                 self._suspect_edge(tracker)
         if not _OF_PROTECTION.isdisjoint(counted):
-            self._take_protection(traffic, Row(second, source, edge, CounterSet(counted)))
+            self._take_protection(traffic, row)
 
     def _suspect_edge(self, tracker: EdgeStormTracker) -> None:
         if not self._trackers.pool_covering(tracker.traffic.edge):
@@ -216,15 +220,15 @@ class Detector:
         tracker.add(second, counted)
         self._suspects[tracker] = None
 
-    def _take_route_row(self, route: Route, second: int, counted: _Sums, hosts: _Examples) -> None:
-        service = self._trackers.services[route.owner]
-        service.add(route.route, second, counted, hosts)
+    def _take_route_row(self, route: Route, second: int, counters: CounterSet) -> None:
+        service, counted = self._trackers.services[route.owner], counters.sums
+        service.add(route.route, second, counters)
         if route.route == FOLDED_ROUTES:
             for name, requests in by_route(counted):
                 service.requests.add(name, second, requests)
         elif sums.CLIENT_RETRIES in counted and not self._tuning.ignores_caller(route):
             tracker = self._trackers.for_route(route)
-            tracker.add(route.client, second, counted)
+            tracker.add(route.client, second, counted, counters.spread)
             if counted[sums.CLIENT_RETRIES]:
                 self._suspects[tracker] = None
 

@@ -14,7 +14,7 @@ from operator import mul
 from typing import NamedTuple
 
 from stormwatch.core import sums
-from stormwatch.detect.traffic.recent import CALM_SHARE
+from stormwatch.core.semantics.calm import CALM_SHARE
 from stormwatch.detect.traffic.series import TimeSeries
 
 COLUMNS = (
@@ -53,12 +53,12 @@ class ClientTraffic:
         self._baseline: _RepeatBaseline | None = None
         self._first_heard_at = self._learnt_at = second
 
-    def add(self, second: int, counted: Mapping[str, float]) -> None:
+    def add(self, second: int, counted: Mapping[str, float], spread: Sequence[int]) -> None:
         if second - self._learnt_at >= _LEARN_EVERY:
             self._learn(second)
         for name in COLUMNS:
             if amount := counted.get(name):
-                self.counts.add(name, second, amount)
+                self.counts.add(name, second, amount, spread)
 
     @property
     def usual_rate(self) -> float:

@@ -42,14 +42,14 @@ class ClientLoopTracker(SignalStormTracker):
         self._allowance = tuning.allowances(self._edge, route.route)[self.kind]
         self._clients: dict[str, ClientTraffic] = {}
 
-    def add(self, client: str, second: int, counted: Mapping[str, float]) -> None:
+    def add(self, client: str, second: int, counted: Mapping[str, float], spread: Sequence[int]) -> None:
         self.heard_at = max(self.heard_at, second)
         if client not in self._clients:
-            self._clients[client] = ClientTraffic(second)
-        self._clients[client].add(second, counted)
+            self._clients[client] = ClientTraffic(second - max(len(spread) - 1, 0))
+        self._clients[client].add(second, counted, spread)
         for name in (sums.INBOUND, sums.CLIENT_RETRIES, sums.CLIENT_FAILURES, sums.REFUSED_RETRIES):
             if amount := counted.get(name):
-                self._counts.add(name, second, amount)
+                self._counts.add(name, second, amount, spread)
         if counted.get(sums.CLIENT_FAILURES):
             self._counts.add(FAILING_SECONDS, second, counted.get(sums.REQUEST_SECONDS, 0))
         if refused := counted.get(sums.REFUSED_RETRIES, 0) + counted.get(sums.REFUSED_CALLS, 0):

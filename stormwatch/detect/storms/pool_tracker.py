@@ -4,17 +4,16 @@ Each retry goes to another address, so one edge holds only a part of the storm, 
 other edges. The counts of the pool's edges are therefore added up, and the same rules judge the sum.
 """
 
-from collections.abc import Mapping, Sequence
-
 from stormwatch.core import sums
-from stormwatch.core.counts import Source
+from stormwatch.core.counts import CounterSet, Source
 from stormwatch.core.keys import Edge
 from stormwatch.core.notes import NoteCode
+from stormwatch.core.semantics.calm import CALM_SHARE
 from stormwatch.core.storms import Evidence, Storm, StormKind
 from stormwatch.detect.rules.rule import Signal
 from stormwatch.detect.storms.edge_tracker import EdgeStormTracker
 from stormwatch.detect.traffic.pools import pattern_of
-from stormwatch.detect.traffic.recent import CALM_SHARE, EdgeTraffic
+from stormwatch.detect.traffic.recent import EdgeTraffic
 
 _MOVING = 0.25  # A client that picks one of two addresses at random moves half of its retries.
 _HARDLY_MOVING = 0.1
@@ -32,15 +31,13 @@ class PoolStormTracker(EdgeStormTracker):
         super().__init__(traffic, green_below)
         self._members: set[Edge] = set()
 
-    def add(
-        self, member: EdgeTraffic, second: int, source: Source, counted: Mapping[str, float], traces: Sequence[str]
-    ) -> bool:
+    def add(self, member: EdgeTraffic, second: int, source: Source, counters: CounterSet) -> bool:
         """Count a row of an edge whose name fits the pool. Return whether the pool must be judged."""
         if not self._belongs(member):
             self._members.discard(member.edge)
             return False
         self._members.add(member.edge)
-        return self.traffic.add(second, source, counted, traces) and self._is_balancing()
+        return self.traffic.add(second, source, counters) and self._is_balancing()
 
     def covers(self, edge: Edge) -> bool:
         """Whether this edge is judged as a part of the pool, and not by itself."""

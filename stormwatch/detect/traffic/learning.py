@@ -2,7 +2,8 @@
 
 from stormwatch.core import sums
 from stormwatch.core.semantics import delays
-from stormwatch.detect.traffic.recent import CALM_SHARE, LEARN_EVERY, EdgeTraffic
+from stormwatch.core.semantics.calm import CALM_SHARE
+from stormwatch.detect.traffic.recent import LEARN_EVERY, EdgeTraffic
 
 _PART_SECONDS = 30  # A backlog is learnt in parts of this length, so that its calm parts can still be used.
 _CALM_SECONDS = 60

@@ -8,8 +8,9 @@ from zlib import crc32
 
 from stormwatch.core import sums
 from stormwatch.core.bounded import BoundedDict
-from stormwatch.core.counts import MAX_EXAMPLES, Source
+from stormwatch.core.counts import MAX_EXAMPLES, CounterSet, Source
 from stormwatch.core.keys import Edge
+from stormwatch.core.semantics.calm import CALM_SHARE
 from stormwatch.detect.diagnosis.service_resolver import MAX_HOSTS
 from stormwatch.detect.rules import excess
 from stormwatch.detect.rules.excess import HANDFUL, WINDOWS, ExtraLoad, windows
@@ -24,9 +25,6 @@ PREVENTED = "prevented"
 
 FAILING_SECONDS = "failing_seconds"
 """The column that adds up the latency of rows with a failure. The failures themselves took at most this long."""
-
-CALM_SHARE = 0.1
-"""An edge is calm while no more than this share of its attempts fail."""
 
 LEARN_EVERY = 15
 
@@ -70,17 +68,18 @@ class ServiceTraffic:
         self.hosts: BoundedDict[str, None] = BoundedDict(MAX_HOSTS)  # The host names that its callers used.
         self.edges: dict[Edge, EdgeTraffic] = {}
 
-    def add(self, route: str, second: int, counted: Mapping[str, float], hosts: Sequence[str]) -> None:
+    def add(self, route: str, second: int, counters: CounterSet) -> None:
+        counted, spread = counters.sums, counters.spread
         if second > self.heard_at:
             self.heard_at = second
-        for host in hosts:
+        for host in counters.examples:
             self.hosts.put(host, None)
         requests = counted.get(sums.INBOUND, 0) + counted.get(sums.JOBS, 0) - counted.get(sums.REDELIVERIES, 0)
-        self.requests.add(route, second, requests)
-        self.requests.add(None, second, requests)
+        self.requests.add(route, second, requests, spread)
+        self.requests.add(None, second, requests, spread)
         for name in (sums.INBOUND, sums.INBOUND_ERRORS, sums.REQUEST_SECONDS):
             if amount := counted.get(name):
-                self.counts.add(name, second, amount)
+                self.counts.add(name, second, amount, spread)
 
     def forget_routes(self, routes: set[str]) -> None:
         """Forget these routes' requests, and their attempts too, which alone would look like a rise in the ratio."""
@@ -125,34 +124,34 @@ class EdgeTraffic:
         # Edges learn in different seconds, so that no single pass has to learn for all of them.
         self.learn_at = -crc32(repr(self.edge).encode()) % LEARN_EVERY
 
-    def add(self, second: int, source: Source, counted: Mapping[str, float], examples: Sequence[str]) -> bool:
+    def add(self, second: int, source: Source, counters: CounterSet) -> bool:
         """Count one row. Return whether it could be part of a storm; if not, the edge need not be judged."""
-        only_successes = True
+        counted, spread, only_successes = counters.sums, counters.spread, True
         for name in counted:
             if name in _COLUMNS and (amount := counted[name]):
                 column, weight = _COLUMNS[name]
-                self.counts.add(column, second, amount * weight)
+                self.counts.add(column, second, amount * weight, spread)
                 only_successes = only_successes and column == sums.ATTEMPTS
         if sums.REOPENED in counted:  # These may be waits, so they are judged as calls.
             self.counts.add(sums.RETRIES, second, -min(counted[sums.REOPENED], counted.get(sums.RETRIES, 0)))
         if sums.UNLINKED in counted:
-            self.caused.add(None, second, counted[sums.UNLINKED])
+            self.caused.add(None, second, counted[sums.UNLINKED], spread)
         if counted.get(sums.LATENCY_SECONDS, 0) > _SLOW:
-            self._add_slow_successes(second, counted)
+            self._add_slow_successes(second, counted, spread)
         if second > self.heard_at:
-            self.first_heard_at = self.first_heard_at or second
+            self.first_heard_at = self.first_heard_at or counters.first_second(second)
             self.heard_at = second
         self.misses_failures = is_log = source is _LOG
         if not self.sees_retries and sums.RETRIES in counted:
             self.sees_retries = sums.CALLS in counted or not is_log  # Some logs show retries, but no first attempts.
         if only_successes and self.details is None:
             return False
-        return self._add_trouble(second, counted, examples)
+        return self._add_trouble(second, counted, counters.examples)
 
-    def _add_slow_successes(self, second: int, counted: Mapping[str, float]) -> None:
+    def _add_slow_successes(self, second: int, counted: Mapping[str, float], spread: Sequence[int]) -> None:
         seconds = counted[sums.LATENCY_SECONDS] - counted.get(sums.TIMEOUT_SECONDS, 0)
         if seconds > _SLOW * (counted.get(sums.ATTEMPTS, 0) - counted.get(sums.FAILURES, 0)) > 0:
-            self.counts.add(_SLOW_SECONDS, second, seconds)
+            self.counts.add(_SLOW_SECONDS, second, seconds, spread)
 
     def _add_trouble(self, second: int, counted: Mapping[str, float], examples: Sequence[str]) -> bool:
         """Keep the evidence that a storm would need, and return whether the row could be part of one."""

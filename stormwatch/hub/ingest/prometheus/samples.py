@@ -14,7 +14,7 @@ from stormwatch.core import sums
 from stormwatch.core.counts import CountsBuffer, Row, Source
 from stormwatch.core.keys import Edge, Route
 from stormwatch.core.name_limiter import NameLimiter
-from stormwatch.detect.traffic.recent import CALM_SHARE
+from stormwatch.core.semantics.calm import CALM_SHARE
 from stormwatch.gateways import counter_deltas
 from stormwatch.gateways.counter_deltas import Counter, Sums
 

@@ -6,6 +6,7 @@ import re
 import signal
 import threading
 from contextlib import closing
+from datetime import datetime
 from typing import Annotated, Any
 
 import typer
@@ -21,6 +22,8 @@ errors = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, std
 
 HubOption = Annotated[str, typer.Option("--hub", envvar="STORMWATCH_HUB", metavar="URL", help="The hub to talk to.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+_START = "When to start, with the date and the zone, such as 2030-01-31T22:00Z or 2030-01-31T23:00+01:00. Default: now."
+StartOption = Annotated[str | None, typer.Option("--at", metavar="TIME", help=_START)]
 
 
 class UserError(ExplainedError):
@@ -65,3 +68,17 @@ def parse_duration(text: str) -> float:
     if not re.fullmatch(f"(?:{part})+", text.strip().lower()):
         raise UserError(f"A duration looks like 90s, 15m or 1h30m, not {text!r}.")
     return sum(float(amount) * units[unit] for amount, unit in re.findall(part, text.lower()))
+
+
+def parse_start(text: str | None) -> str | None:
+    """Return the time of `--at` in ISO 8601. A time with no zone is refused, because its zone would be a guess."""
+    if text is None:
+        return None
+    try:
+        time = datetime.fromisoformat(re.sub(r" ?(UTC|Z)$", "Z", text.strip().upper()))
+        if time.tzinfo:
+            return time.isoformat()
+        local = time.astimezone().isoformat()
+    except (ValueError, OverflowError):
+        raise UserError(f"--at takes a date, a time and a zone, such as 2030-01-31T22:00Z, not {text!r}.") from None
+    raise UserError(f"--at needs a zone. Write {time.isoformat()}Z for UTC, or {local} for this machine's time.")

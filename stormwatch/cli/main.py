@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from stormwatch.cli import gateway, notify, switch, token
+from stormwatch.cli import gateway, notify, silence, switch, token
 from stormwatch.cli.analyze import analyze
 from stormwatch.cli.backup import backup
 from stormwatch.cli.check import check
@@ -24,9 +24,24 @@ from stormwatch.core.version import __version__
 from stormwatch.link.connection import HubError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (demo, analyze, serve, status, forget, tail, proxy, check, simulate, export, backup, doctor):
+for command in (
+    demo,
+    analyze,
+    serve,
+    status,
+    silence.ack,
+    forget,
+    tail,
+    proxy,
+    check,
+    simulate,
+    export,
+    backup,
+    doctor,
+):
     app.command()(command)
 app.add_typer(switch.app, name="switch")
+app.add_typer(silence.app, name="silence")
 app.add_typer(gateway.app, name="gateway")
 app.add_typer(token.app, name="token")
 app.add_typer(notify.app, name="notify")

@@ -7,10 +7,21 @@ from urllib.parse import quote
 
 import typer
 
-from stormwatch.cli.common import HubOption, JsonOption, UserError, ask_hub, errors, output, parse_duration, print_json
+from stormwatch.cli.common import (
+    HubOption,
+    JsonOption,
+    StartOption,
+    UserError,
+    ask_hub,
+    errors,
+    output,
+    parse_duration,
+    parse_start,
+    print_json,
+)
 from stormwatch.core.phrases import percent
 from stormwatch.core.policy import ANY, Level
-from stormwatch.core.switch_phrases import level_name, scope_name, state_sentence
+from stormwatch.core.switch_phrases import enforced_sentence, is_enforced, level_name, scope_name, state_sentence
 from stormwatch.link.connection import DEFAULT_HUB, HubError
 
 _PATH = "/api/v1/switches"
@@ -45,12 +56,13 @@ def flip(
     share: Annotated[str | None, typer.Option(metavar="PERCENT", help=_SHARE)] = None,
     status: Annotated[int | None, typer.Option(metavar="CODE", help=_STATUS)] = None,
     duration: _For = "1h",
+    at: StartOption = None,
     yes: Annotated[bool, typer.Option("--yes", help="Allow the switch to cover several environments.")] = False,
     preview: Annotated[bool, typer.Option("--preview", help="Show what it would do, and change nothing.")] = False,
     hub: HubOption = DEFAULT_HUB,
     as_json: JsonOption = False,
 ) -> None:
-    """Turn on a kill switch, which cuts retries at once.
+    """Turn on a kill switch, which cuts retries at once, or from the time that you give with --at.
 
     The level `no-retries` allows no retries. `tight` allows 2 for every 100 successes. `shed` allows none, and also
     refuses the share of new calls that you give with --share.
@@ -66,6 +78,8 @@ def flip(
         "share": None if share is None else _parse_share(share),
         "status": status,
     }
+    if at is not None:  # A hub that cannot schedule a switch refuses this key, and does not turn the switch on now.
+        request["starts_at"] = parse_start(at)
     expected = ask_hub(hub, "POST", f"{_PATH}/preview", request)
     for warning in expected["warnings"]:
         errors.print(f"Warning: {warning}", style="yellow")
@@ -79,7 +93,9 @@ def flip(
         yes = typer.confirm(f"This reaches several environments: {names}. Turn it on in all of them?", err=True)
     switch = _wait_for_enforcers(hub, ask_hub(hub, "POST", _PATH, request | {"confirm": yes}))
     _show(switch | {"warnings": switch["warnings"] if as_json else []}, as_json)
-    if not as_json:
+    if not as_json and switch["state"] == "scheduled":
+        output.print(f"To cancel it: stormwatch switch release {switch['id']}")
+    elif not as_json:
         output.print("In 20 s, `stormwatch switch list` says whether it helped.")
         output.print(f"To undo it: stormwatch switch release {switch['id']} --now")
     return None
@@ -91,7 +107,7 @@ def list_switches(
     hub: HubOption = DEFAULT_HUB,
     as_json: JsonOption = False,
 ) -> None:
-    """Show the switches that are on, how many processes apply them, and whether they helped.
+    """Show the switches that are on or scheduled, how many processes apply them, and whether they helped.
 
     Example: stormwatch switch list
     """
@@ -131,6 +147,8 @@ def release(
     as_json: JsonOption = False,
 ) -> None:
     """Turn a switch off in steps. 10, 25, 50, then 100% of calls may retry. Each step waits for a healthy target.
+
+    A switch that has not started is cancelled.
 
     Example: stormwatch switch release 3f9a1c07
     """
@@ -172,8 +190,10 @@ def _show(switch: Any, as_json: bool) -> None:
     if change := switch.get("last_change"):
         output.print(f"  {change['text']}")
     if enforcers := switch["enforcers"]:
-        everywhere = 0 < enforcers["enforcing"] == enforcers["total"] and not enforcers.get("unreached")
-        output.print(f"  Fleet: {enforcers['text']}", style="green" if everywhere else "red")
+        if is_enforced(enforcers):
+            output.print(f"  {enforced_sentence(enforcers)}", style="green")
+        else:
+            output.print(f"  Fleet: {enforcers['text']}", style="red")
     if now := switch["now"]:
         retries = "unknown" if now["retries_per_second"] is None else f"{now['retries_per_second']:,.1f}"
         rates = (

@@ -13,6 +13,7 @@ from stormwatch.cli.notes import note_sentences, stopped_sentences, with_open_br
 from stormwatch.core.notes import HIDE_RETRIES, UNDECIDED, NoteCode
 from stormwatch.core.page_delivery import FAILING_RECEIVER_REMEDY, failing_receiver_sentence, undelivered_sentences
 from stormwatch.core.phrases import edge_name, explanation, headline, number, percent, plural, times
+from stormwatch.core.silence_phrases import handling_sentences
 
 Document = Mapping[str, Any]
 _EDGES_SHOWN = 30
@@ -172,7 +173,11 @@ def _print_storm(storm: Document, *, from_hub: bool) -> None:
         facts.append(f"ended {storm['ended_at']}")
     if storm["peak_amplification"]:
         facts.append(f"peak {times(storm['peak_amplification'])}")
+    if from_hub and not storm["ended_at"]:
+        facts.append(f"id {storm['id']}")
     output.print("  " + "; ".join(facts))
+    for sentence in handling_sentences(storm):
+        output.print(f"  {sentence}")
     for sentence in undelivered_sentences(storm):
         output.print(f"  {sentence}", style="red")
     if storm["latest"]["note"]:

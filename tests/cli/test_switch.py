@@ -87,7 +87,7 @@ def test_the_switch_stops_stacked_retries_in_its_scope_alone(hub_process, upstre
     assert unconfirmed.returncode == 2
     assert "--yes" in unconfirmed.stderr
 
-    assert "enforced by 1 of 1" in flip("no-retries", *FLIP).out
+    assert "Enforced: the one process that it covers is applying it." in flip("no-retries", *FLIP).out
     assert (prod(), prod("gpt-4o-mini"), staging()) == (1, 15, 15)
 
     [switch] = hub_process.cli_json("switch", "list")

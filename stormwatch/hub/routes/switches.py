@@ -17,7 +17,7 @@ from stormwatch.hub.store.documents import stored_switches
 from stormwatch.hub.switches.reach import environments, why_unsafe_in_a_drill
 from stormwatch.hub.switches.report import entry_report, preview_report, switch_report
 from stormwatch.hub.switches.switch import SwitchRequest
-from stormwatch.hub.switches.validation import checked, checked_scope
+from stormwatch.hub.switches.validation import checked, checked_scope, checked_start
 
 Limit = Annotated[int, Query(ge=1, le=1000)]
 
@@ -37,11 +37,12 @@ class _NewSwitchBody(msgspec.Struct, forbid_unknown_fields=True):
     seconds: float = 3600
     share: float | None = None
     status: int | None = None
+    starts_at: str | None = None
     confirm: bool = False
 
-    def to_request(self) -> SwitchRequest:
-        scope = checked_scope(self.scope)
-        return checked(SwitchRequest(self.level, scope, self.reason, self.seconds, self.share, self.status))
+    def to_request(self, now: float) -> SwitchRequest:
+        scope, start = checked_scope(self.scope), checked_start(self.starts_at, now)
+        return checked(SwitchRequest(self.level, scope, self.reason, self.seconds, self.share, self.status, start))
 
 
 class _ChangeBody(msgspec.Struct, forbid_unknown_fields=True):
@@ -66,7 +67,7 @@ class _ReleaseBody(_ChangeBody):
 @router.get("/switches", dependencies=_FOR_READERS)
 def list_switches(hub: TheHub, ended: bool = False, limit: Limit = 100) -> JSONResponse:
     """List the switches that have not ended, newest first. With `ended`, include recent ones that have."""
-    switches = dict(hub.switch_manager.live)
+    switches = hub.switch_manager.scheduled | hub.switch_manager.live
     if ended:
         with hub.database.reading() as connection:
             switches = {switch.id: switch for switch in stored_switches.latest(connection, limit)} | switches
@@ -76,13 +77,13 @@ def list_switches(hub: TheHub, ended: bool = False, limit: Limit = 100) -> JSONR
 
 @router.post("/switches/preview", dependencies=_FOR_READERS)
 def preview(hub: TheHub, body: SmallBody) -> JSONResponse:
-    return JSONResponse(preview_report(hub, parse(body, _NewSwitchBody).to_request()))
+    return JSONResponse(preview_report(hub, parse(body, _NewSwitchBody).to_request(hub.clock())))
 
 
 @router.post("/switches")
 def flip(hub: TheHub, operator: ScopedOperator, body: SmallBody) -> JSONResponse:
     asked = parse(body, _NewSwitchBody)
-    request = asked.to_request()
+    request = asked.to_request(hub.clock())
     operator.require_switch(request.scope)
     if unsafe := why_unsafe_in_a_drill(request.scope, hub.monitor.open_storms()):
         raise ConflictError(unsafe)

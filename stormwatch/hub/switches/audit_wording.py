@@ -21,7 +21,7 @@ _ACTIONS = {
     "switch_scheduled": "Scheduled {switch}",
     "switch_started": "Turned on {switch}, as scheduled",
     "switch_cancelled": "Cancelled {switch} before it began",
-    "switch_missed": "Did not turn on {switch}, because no hub ran during its time",
+    "switch_missed": "Did not turn on {switch}, because no hub could do so in its time",
     "silence_added": "Added the silence {subject}",
     "silence_ended": "Ended the silence {subject}",
     "storm_acknowledged": "Acknowledged the storm {subject}",

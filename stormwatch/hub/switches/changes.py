@@ -7,6 +7,9 @@ from stormwatch.hub.switches.switch import SwitchChange
 _SENTENCES = {
     "switch_widened": "{actor} widened it at {at}.",
     "switch_kept": "{actor} decided to keep it at {at}.",
+    "switch_started": "It started at {at}, as scheduled.",
+    "switch_cancelled": "{actor} cancelled it at {at}, before it started.",
+    "switch_missed": "It never started, because no hub could start it before its time ran out.",
     "switch_extended": "{actor} extended it at {at}.",
     "switch_released": "{actor} began to release it at {at}.",
     "switch_released_now": "{actor} turned it off at {at}.",

@@ -56,7 +56,10 @@ _AUTOMATIC_ACTIONS = {
 
 
 class SwitchManager:
-    """Owns the switches that have not ended (`live`), and the `policy` that enforcers are given for them."""
+    """Owns the switches that are in force (`live`), and the `policy` that enforcers are given for them.
+
+    A switch whose start has not come waits in `scheduled`. It is in no policy, so no enforcer can apply it early.
+    """
 
     def __init__(self, database: Database, monitor: Monitor, senders: SenderRegistry, clock: HubClock) -> None:
         self._database = database
@@ -67,10 +70,11 @@ class SwitchManager:
         self._publishing = threading.RLock()  # Unlike `_lock`, this lock is never held while waiting for the database.
         self.on_new_policy: Callable[[], None] = lambda: None
         self.live: dict[str, Switch] = {}  # This dictionary is replaced rather than changed, so readers need no lock.
+        self.scheduled: dict[str, Switch] = {}
         self.policy = Policy()
         # When each switch was created, on a clock that is never stepped.
         self._steady_created_at: dict[str, float] = {}
-        self._stored: list[Switch] = []  # The live switches as they are stored, before any step of the clock.
+        self._stored: list[Switch] = []  # The switches as they are stored, before any step of the clock.
         self.reload()
 
     def reload(self) -> None:
@@ -186,7 +190,7 @@ class SwitchManager:
         return self.present_load(scope, min(settled, default=_LONG_WINDOW))
 
     def get(self, switch_id: str) -> Switch:
-        if switch := self.live.get(switch_id):
+        if switch := self.live.get(switch_id) or self.scheduled.get(switch_id):
             return switch
         with self._database.reading() as connection:
             if switch := stored_switches.by_id(connection, switch_id):
@@ -205,6 +209,7 @@ class SwitchManager:
         usual = self.usual_load(request.scope)
         with self._changing() as connection:
             now = self._clock()
+            expires_at = (request.starts_at or now) + request.seconds
             switch = Switch(
                 id=_new_id(connection),
                 scope=request.scope,
@@ -212,29 +217,55 @@ class SwitchManager:
                 reason=request.reason,
                 actor=actor,
                 created_at=now,
-                expires_at=now + request.seconds,
-                ramp_at=now + request.seconds,
+                expires_at=expires_at,
+                ramp_at=expires_at,
                 share=request.share or 0.0,
                 status=request.status or DEFAULT_STATUS,
-                before=before.counting_rejections() if before.repeats_rejections else before,
-                counts_rejections=before.repeats_rejections,
-                usual=usual,
             )
+            if request.starts_at:
+                return self._schedule(connection, switch, request)
             if same := next((other for other in self.live.values() if other.is_same_as(request)), None):
                 if same.state is not SwitchState.ON or switch.expires_at > same.expires_at + _DOUBLE_CLICK_SECONDS:
                     until = max(same.expires_at, switch.expires_at)
                     same = self._keep_on(connection, same, until, actor, request.reason)
                 return same
-            if len(self.live) >= MAX_SWITCHES:
-                raise ConflictError(f"{MAX_SWITCHES} switches are on, which is the limit. Release one first.")
-            return self._save(connection, switch, actor, "switch_set", request.reason)
+            self._check_room()
+            return self._save(connection, _compared_with(switch, before, usual), actor, "switch_set", request.reason)
+
+    def _schedule(self, connection: Connection, switch: Switch, request: SwitchRequest) -> Switch:
+        for other in self.scheduled.values():
+            if other.is_same_as(request) and (other.starts_at, other.expires_at) == (
+                request.starts_at,
+                switch.expires_at,
+            ):
+                return other
+        self._check_room()
+        switch = replace(switch, state=SwitchState.SCHEDULED, starts_at=request.starts_at)
+        return self._save(connection, switch, switch.actor, "switch_scheduled", switch.reason)
+
+    def _check_room(self) -> None:
+        if len(self.live) + len(self.scheduled) >= MAX_SWITCHES:
+            raise ConflictError(f"{MAX_SWITCHES} switches are on or scheduled, which is the limit. Release one first.")
+
+    def _start(self, switch_id: str, scope: Scope) -> None:
+        """Turn on a scheduled switch. One that starts late still ends when it was meant to."""
+        before, usual = self._load_before(scope), self.usual_load(scope)
+        with self._changing() as connection:
+            if (switch := self.scheduled.get(switch_id)) is None:  # An operator has cancelled it in the meantime.
+                return
+            if (now := self._clock()) >= switch.expires_at:
+                switch, action = replace(switch, state=SwitchState.ENDED, ended_at=now), "switch_missed"
+            else:
+                switch = replace(switch, state=SwitchState.ON, created_at=now, starts_at=None)
+                switch, action = _compared_with(switch, before, usual), "switch_started"
+            self._save_change(connection, switch, _HUB_ACTOR, action, switch.reason)
 
     def extend(self, switch_id: str, seconds: float, actor: str, reason: str, revision: int | None) -> Switch:
         """Add to the time that a switch has left. A switch that was being released is fully on again."""
         check_seconds(seconds)
         with self._changing() as connection:
             switch, now = self._get_for_change(switch_id, revision), self._clock()
-            expires_at = min(max(now, switch.expires_at) + seconds, now + MAX_SECONDS)
+            expires_at = min(max(now, switch.expires_at) + seconds, (switch.starts_at or now) + MAX_SECONDS)
             return self._keep_on(connection, switch, expires_at, actor, checked_reason(reason))
 
     def _keep_on(self, connection: Connection, switch: Switch, until: float, actor: str, reason: str) -> Switch:
@@ -242,13 +273,17 @@ class SwitchManager:
         if switch.state is SwitchState.RELEASING:
             releaser = switch.last_change.actor if switch.last_change else "an operator"
             note = f"{actor} turned the switch back on, which cancelled the release that {releaser} began."
-        switch = replace(switch, state=SwitchState.ON, expires_at=until, ramp_at=until, note=note)
+        state = SwitchState.ON if switch.has_started else SwitchState.SCHEDULED
+        switch = replace(switch, state=state, expires_at=until, ramp_at=until, note=note)
         return self._save_change(connection, _taken_over(switch, actor), actor, "switch_extended", reason)
 
     def release(self, switch_id: str, at_once: bool, actor: str, reason: str, revision: int | None) -> Switch:
-        """Begin a gradual release, or end the switch immediately if `at_once`."""
+        """Begin a gradual release, or end the switch immediately if `at_once`. A scheduled switch is cancelled."""
         with self._changing() as connection:
             switch, now = self._get_for_change(switch_id, revision), self._clock()
+            if not switch.has_started:
+                switch = replace(switch, state=SwitchState.ENDED, ended_at=now)
+                return self._save_change(connection, switch, actor, "switch_cancelled", checked_reason(reason))
             switch = replace(switch, verdict=self.verdict(switch))  # The history shows this final verdict.
             if at_once := at_once or switch.share_of_calls < 1:  # A ramp would begin by cutting more than a trial.
                 switch = replace(switch, state=SwitchState.ENDED, ended_at=now, note="")
@@ -277,10 +312,13 @@ class SwitchManager:
             ]
 
     def tick(self) -> None:
-        """Make the changes that come with time: releases, expiries and verdicts. Only the leader calls this."""
+        """Make the changes that come with time: starts, releases, expiries and verdicts. Only the leader calls this."""
         if any(self.live.get(switch.id, switch).created_at != switch.created_at for switch in self._stored):
             with self._changing() as connection:  # The clock was stepped, so the corrected times must be stored.
                 stored_switches.save(connection, *self.live.values())
+        for switch in self.scheduled.values():
+            if self._clock() >= (switch.starts_at or 0):
+                self._start(switch.id, switch.scope)
         if live := self.live:
             known = self._monitor.known_edges(), self._monitor.known_services()
             for switch_id, overlap in overlaps.updated(live.values(), *known, self._clock()).items():
@@ -328,6 +366,8 @@ class SwitchManager:
 
     def _save(self, connection: Connection, switch: Switch, actor: str, action: str, reason: str) -> Switch:
         detail = {"level": switch.level, "scope": asdict(switch.scope), "expires_at": switch.expires_at}
+        if switch.starts_at:
+            detail |= {"starts_at": switch.starts_at}
         if switch.share:
             detail |= {"share": switch.share, "status": switch.status}
         if switch.share_of_calls < 1:
@@ -357,7 +397,8 @@ class SwitchManager:
 
     def _publish(self, switches: list[Switch]) -> None:
         with self._publishing:
-            self.live = {switch.id: self._retimed(switch) for switch in reversed(switches)}
+            self.live = {switch.id: self._retimed(switch) for switch in reversed(switches) if switch.has_started}
+            self.scheduled = {switch.id: switch for switch in reversed(switches) if not switch.has_started}
             self._stored, self._steady_created_at = switches, {key: self._steady_created_at[key] for key in self.live}
             policy = self._make_policy()
             if policy != self.policy:
@@ -371,6 +412,13 @@ class SwitchManager:
         """
         rules = tuple(self.live[key].rule for key in sorted(self.live))
         return Policy(hashlib.sha256(repr(rules).encode()).hexdigest()[:16], rules)
+
+
+def _compared_with(switch: Switch, before: ScopeLoad, usual: ScopeLoad) -> Switch:
+    """A switch that is starting, with the traffic that its effect will be measured against."""
+    rejections = before.repeats_rejections
+    before = before.counting_rejections() if rejections else before
+    return replace(switch, before=before, counts_rejections=rejections, usual=usual)
 
 
 def _taken_over(switch: Switch, person: str) -> Switch:

@@ -1,12 +1,12 @@
 """Describes switches and previews for the API, the CLI and the UI. Scripts read these keys, so never rename one."""
 
 from collections import defaultdict
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from stormwatch.core.keys import Edge, Route
 from stormwatch.core.phrases import edge_name, percent
 from stormwatch.core.policy import ANY, Level, Scope
-from stormwatch.core.switch_phrases import scope_name
+from stormwatch.core.switch_phrases import duration, scope_name
 from stormwatch.detect.report import Document, iso_time
 from stormwatch.hub.hub import Hub
 from stormwatch.hub.state.recent import LONGEST_WINDOW
@@ -31,10 +31,13 @@ def preview_report(hub: Hub, request: SwitchRequest) -> Document:
     beyond = _beyond_reach(hub, scope, request.level)
     if reach.is_overflow(request.scope, edges):
         predicted = Preview(0.0, 0.0, "This switch would remove no load.")
+    if request.starts_at:
+        start = f"It starts in {duration(request.starts_at - hub.clock())}, and does nothing until then."
+        predicted = replace(predicted, text=f"{start} If it were on now: {predicted.text}")
     warnings = _warnings(hub, scope, request.level, edges, beyond) + [
         _already_on(other, request)
         for other in hub.switch_manager.live.values()
-        if _overlap(other.scope, request.scope, edges)
+        if _overlap(other.scope, request.scope, edges) and other.expires_at > (request.starts_at or 0)
     ]
     if unsafe := reach.why_unsafe_in_a_drill(scope, hub.monitor.open_storms()):
         warnings.insert(0, unsafe)
@@ -53,6 +56,7 @@ def preview_report(hub: Hub, request: SwitchRequest) -> Document:
 def switch_report(hub: Hub, switch: Switch) -> Document:
     now, ended = hub.clock(), switch.state is SwitchState.ENDED
     edges, beyond = hub.monitor.known_edges(), {} if ended else _beyond_reach(hub, switch.scope, switch.level)
+    is_idle, starts_at = ended or not switch.has_started, switch.starts_at or switch.created_at
     return {
         "id": switch.id,
         "level": switch.level.value,
@@ -64,16 +68,18 @@ def switch_report(hub: Hub, switch: Switch) -> Document:
         "state": switch.state.value,
         "revision": switch.revision,
         "created_at": iso_time(switch.created_at),
+        "starts_at": iso_time(starts_at),
+        "starts_in_seconds": 0 if ended else round(max(starts_at - now, 0)),
         "expires_at": iso_time(switch.expires_at),
         "ended_at": iso_time(switch.ended_at),
-        "seconds_left": 0 if ended else round(max(switch.expires_at - now, 0)),
+        "seconds_left": 0 if ended else round(max(switch.expires_at - max(now, starts_at), 0)),
         "released": 1.0 if ended else switch.rule.released(now),
         "note": switch.note,
         "last_change": _change_report(switch.last_change) if switch.last_change else None,
         "verdict": asdict(verdict) if (verdict := hub.switch_manager.verdict(switch)) else None,
-        "enforcers": None if ended else _enforcers(hub, switch.scope, switch.level, edges, beyond, switch.id),
+        "enforcers": None if is_idle else _enforcers(hub, switch.scope, switch.level, edges, beyond, switch.id),
         "before": _load_report(switch.before),
-        "now": None if ended else _load_report(hub.switch_manager.load_under(switch, _NOW_SECONDS)),
+        "now": None if is_idle else _load_report(hub.switch_manager.load_under(switch, _NOW_SECONDS)),
         "warnings": [] if ended else _warnings(hub, switch.scope, switch.level, edges, beyond, switch.id),
     }
 
@@ -99,7 +105,7 @@ def _enforcers(
 
 
 def _already_on(other: Switch, request: SwitchRequest) -> str:
-    if other.is_same_as(request):
+    if other.is_same_as(request) and request.starts_at is None:
         return (
             f"{other.actor} has already set this same switch ({other.id}), so no second one is made. That one is kept "
             "fully on for at least as long as you ask."

@@ -15,6 +15,7 @@ AUTOPILOT = "autopilot"  # The name of the autopilot in switches and in the audi
 class SwitchState(StrEnum):
     """Where a switch is in its life."""
 
+    SCHEDULED = "scheduled"  # Its start has not come, so no enforcer has been told of it.
     ON = "on"
     # An operator released it. It lets retries back gradually, as fast as the edge's health allows.
     RELEASING = "releasing"
@@ -32,6 +33,7 @@ class SwitchRequest:
     seconds: float = 3600
     share: float | None = None
     status: int | None = None
+    starts_at: float | None = None  # None means now.
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,6 +110,12 @@ class Switch:
     overlap: SwitchOverlap = field(default_factory=SwitchOverlap)
     last_change: SwitchChange | None = None  # It is None until the switch is changed after being set.
     autopilot: AutopilotState | None = None  # It is None if a person set the switch.
+    # When it is to start. Once it has started this is None, and `created_at` is the time at which it did.
+    starts_at: float | None = None
+
+    @property
+    def has_started(self) -> bool:
+        return self.starts_at is None
 
     @property
     def is_autopilots(self) -> bool:

@@ -74,7 +74,8 @@ def storms_of_incident(hub: Hub, storm: Document) -> list[Document]:
 
 def switches_during(hub: Hub, edges: set[Edge], start: float, end: float) -> list[Switch]:
     with hub.database.reading() as connection:
-        return [switch for switch in stored_switches.during(connection, start, end) if _covers_any(switch, edges)]
+        switches = stored_switches.during(connection, start, end)
+    return [switch for switch in switches if switch.has_started and _covers_any(switch, edges)]
 
 
 def changes_to(hub: Hub, switches: list[Switch]) -> list[Document]:

@@ -11,6 +11,7 @@ from pydantic import Field, ValidationError, field_validator
 
 from stormwatch.core.errors import ExplainedError
 from stormwatch.detect.tuning import Tuning
+from stormwatch.hub.autopilot.config import AutopilotConfig
 from stormwatch.hub.config.errors import explain
 from stormwatch.hub.config.overrides import apply_override, override_names
 from stormwatch.hub.config.schema import ConfigSchema, KeyPath, Table
@@ -40,6 +41,7 @@ class Config(Table):
     trace_url: str = ""  # The address of one trace in a trace viewer.
     detect: Tuning = Field(default_factory=Tuning)
     logs: LogsConfig = Field(default_factory=LogsConfig)
+    autopilot: AutopilotConfig = Field(default_factory=AutopilotConfig)
     tail: list[TailConfig] = []
     prometheus: list[PrometheusConfig] = []
     # The port for OTLP over gRPC, on the host that --listen names.

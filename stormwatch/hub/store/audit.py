@@ -41,5 +41,11 @@ def about(connection: Connection, switch_ids: list[str]) -> list[tuple[int, Audi
     return _load(connection, query.order_by(schema.audit.c.id))
 
 
+def last_of(connection: Connection, subject: str, actions: tuple[str, ...]) -> AuditEntry | None:
+    """The newest entry about a subject that has one of these actions."""
+    query = _ALL.where(schema.audit.c.subject == subject, schema.audit.c.action.in_(actions))
+    return next((entry for _, entry in _load(connection, query.order_by(schema.audit.c.id.desc()).limit(1))), None)
+
+
 def _load(connection: Connection, query: Select[Any]) -> list[tuple[int, AuditEntry]]:
     return [(row.id, AuditEntry._make(row[1:])) for row in connection.execute(query)]

@@ -1,0 +1,263 @@
+"""Decides when the autopilot sets a new switch, and on what."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from stormwatch.core.keys import Edge
+from stormwatch.core.phrases import percent
+from stormwatch.core.policy import Level, Scope
+from stormwatch.core.storms import Incident, ProposedSwitch, Storm, StormState
+from stormwatch.core.switch_phrases import duration
+from stormwatch.detect.report import enforceable, switch_subject
+from stormwatch.hub.autopilot import measuring
+from stormwatch.hub.autopilot.config import AutopilotMode
+from stormwatch.hub.autopilot.measuring import TRIAL_SHARE, TrialOutcome
+from stormwatch.hub.autopilot.situation import HOLD_SECONDS, ActionKind, AutopilotAction, Situation, includes
+from stormwatch.hub.autopilot.tending import trial_lifetime
+from stormwatch.hub.switches.load import ScopeLoad
+from stormwatch.hub.switches.switch import AUTOPILOT, AutopilotState, Switch, SwitchState
+
+REMEMBERED_SECONDS = 3600
+"""The autopilot's switches that ended this long before a storm began still count toward its back-off."""
+
+# After a trial is undone, the next one waits this long. Each further one waits twice as long as the last.
+_BACK_OFF = {TrialOutcome.HURTS: 600, TrialOutcome.UNCLEAR: 60}
+_LONGEST_BACK_OFF = 4 * 3600
+_MUCH_WORSE = 0.1  # There is no wait if this many more of the calls are lost than were under the trial.
+_SETTLE_SECONDS = 10  # The traffic is measured again only once an undone trial has left the window.
+_FAILING = 0.1  # A target still fails if this many more of its attempts fail than is usual.
+_FAILING_SECONDS = 10
+_MOST_EDGES = 3  # A person's switch that holds back more edges than this is replaced by one with the same scope.
+_SHADOW = {
+    ActionKind.TRIED: ActionKind.WOULD_TRY,
+    ActionKind.CUT: ActionKind.WOULD_CUT,
+    ActionKind.REPLACED: ActionKind.WOULD_REPLACE,
+}
+
+
+class Candidate(NamedTuple):
+    """A scope whose retries could be cut, with its traffic now."""
+
+    scope: Scope
+    load: ScopeLoad
+    counts_rejections: bool  # Its callers retry answers such as 400, so `load` counts those as failures.
+
+    @classmethod
+    def of(cls, scope: Scope, load: ScopeLoad) -> "Candidate":
+        return cls(scope, load.counting_rejections() if load.repeats_rejections else load, load.repeats_rejections)
+
+
+def engage(situation: Situation, storms: Sequence[Storm]) -> list[AutopilotAction]:
+    """Return the next step for one incident, whose open storms are given. It has at most one layer on trial."""
+    critical = [
+        storm
+        for storm in storms
+        if storm.paging and storm.state is not StormState.UNKNOWN and not storm.silence
+        if situation.config.allowance(Scope(*storm.edge)).mode is not AutopilotMode.OFF
+    ]
+    if not critical or (incident := critical[0].incident) is None:
+        return []
+    began = min(storm.started_at for storm in storms)
+    related = [each for each in (*situation.live, *situation.ended) if any(map(each.covers, storms))]
+    own = [each for each in related if each.is_autopilots and (each.ended_at or began) >= began - REMEMBERED_SECONDS]
+    if any(each.state is SwitchState.ON and each.autopilot and each.autopilot.on_trial for each in own):
+        return []
+    peoples = [each for each in related if not each.is_autopilots and (each.ended_at or began) >= began]
+    paged_at = min(storm.paged_at or began for storm in critical)
+    is_due = situation.now - paged_at >= situation.config.wait_seconds
+    layers = list(_layers(situation, incident, critical))
+    for layer in layers:
+        ready = [each for each in layer if _is_ready(situation, each, own, is_due=is_due)]
+        if ready and (held := _why_held(situation, storms, peoples)):
+            return [_stand_by(*held, critical)]
+        if ready:
+            return [_begin(situation, each, critical, own, paged_at) for each in ready]
+    if is_due and not own and not peoples and (why := _why_unable(incident, layers)):
+        return [_stand_by(*why, critical)]
+    return []
+
+
+def replace_expired(situation: Situation, expired: Switch) -> Iterator[AutopilotAction]:
+    """Set a switch wherever a person's switch has run out while the target still fails."""
+    if expired.scope.gateway_only or (expired.autopilot and expired.autopilot.overruled):
+        return
+    others = [each for each in situation.live if each.state is SwitchState.ON and each.share_of_calls == 1]
+    # Once it has been replaced, whatever then happened to the replacement stands.
+    others += [each for each in (*situation.live, *situation.ended) if _replaces(each, expired)]
+    edges = [edge for edge in situation.held_back(expired) if not any(each.scope.covers(edge) for each in others)]
+    is_wide = len(edges) > _MOST_EDGES and _is_uniform(situation, expired.scope) and _is_one_site(expired.scope, edges)
+    for scope in [expired.scope] if is_wide else [Scope(*edge) for edge in edges if not situation.is_silenced(edge)]:
+        load = situation.load_under(replace(expired, scope=scope), _FAILING_SECONDS)
+        allowed = situation.config.allowance(scope)
+        is_failing = load.failure_share > situation.usual_load(scope).failure_share + _FAILING
+        if not is_failing or allowed.mode is AutopilotMode.OFF:
+            continue
+        level = min(expired.level, allowed.level, key=lambda each: each.strictness)
+        candidate = Candidate(scope, load, expired.counts_rejections)
+        switch = _new_switch(situation, candidate, level, AutopilotState(), HOLD_SECONDS)
+        storms = situation.storms_under(switch)
+        if held := _why_held(situation, storms, []):
+            yield _stand_by(*held, storms)
+            continue
+        why = f"Switch {expired.id}, which {expired.actor} set, has expired while the target still fails."
+        switch = replace(switch, before=expired.before if scope == expired.scope else load)
+        yield _action(situation, ActionKind.REPLACED, switch, storms, f"{why} {measuring.figures(load)}")
+
+
+def within_cap(situation: Situation, actions: Sequence[AutopilotAction]) -> Iterator[AutopilotAction]:
+    """Yield the actions, but stand by in place of each new switch that is past the cap or repeats another."""
+    scopes = [switch.scope for switch in situation.own]
+    most, added = situation.config.max_switches, set()
+    for action in actions:
+        if action.switch is None or action.switch.id:
+            yield action
+        elif len(scopes) + len(added) >= most:
+            yield _stand_by(
+                "cap", f"it already has as many switches as max_switches allows, which is {most}.", action.storms
+            )
+        elif action.switch.scope not in added:
+            added.add(action.switch.scope)
+            yield action
+
+
+def _layers(situation: Situation, incident: Incident, critical: Sequence[Storm]) -> Iterator[list[Candidate]]:
+    """Yield the scopes that still retry, one layer of the chain at a time, in the order that the hub suggests."""
+    for proposal in dict.fromkeys(filter(None, map(enforceable, incident.switches))):
+        if proposal.level is not Level.SHED:
+            scopes = [scope for scope in _scopes(situation, proposal, critical) if not _is_cut(situation, scope)]
+            loads = (Candidate.of(scope, measuring.steady_load(partial(situation.load, scope))) for scope in scopes)
+            yield [each for each in loads if each.load.retries is None or measuring.is_retrying(each.load)]
+
+
+def _scopes(situation: Situation, proposal: ProposedSwitch, critical: Sequence[Storm]) -> list[Scope]:
+    """The suggested scope, or each storm's own edge if that scope would reach traffic that must be left alone."""
+    scope, edges = proposal.scope, sorted({storm.edge for storm in critical if proposal.scope.covers(storm.edge)})
+    if _is_uniform(situation, scope) and _is_one_site(scope, edges):
+        return [scope] if situation.config.allowance(scope).mode is not AutopilotMode.OFF else []
+    return [Scope(*edge) for edge in edges]
+
+
+def _is_uniform(situation: Situation, scope: Scope) -> bool:
+    """Whether the same is allowed everywhere in a scope."""
+    return len(situation.config.allowances(scope)) == 1 and not any(
+        map(situation.is_silenced, situation.edges_in(scope))
+    )
+
+
+def _is_one_site(scope: Scope, edges: Sequence[Edge]) -> bool:
+    """Whether a scope names the environment and site of all these edges. So a drill's switch reaches only the drill."""
+    return all((edge.environment, edge.site) == (scope.environment, scope.site) for edge in edges)
+
+
+def _is_cut(situation: Situation, scope: Scope) -> bool:
+    """Whether one of the autopilot's switches covers a scope. One that is being released comes back by itself."""
+    return any(includes(each.scope, scope) and each.state is not SwitchState.EXPIRING for each in situation.own)
+
+
+def _is_ready(situation: Situation, candidate: Candidate, own: Sequence[Switch], *, is_due: bool) -> bool:
+    load = candidate.load
+    collapsed = measuring.has_collapsed(load)
+    if not measuring.can_be_judged(load) or not (is_due or collapsed):
+        return False
+    undone = [(each.ended_at or 0, each.autopilot) for each in own if each.autopilot and each.autopilot.undone_as]
+    if not undone:
+        return True
+    ended_at, last = max(undone, key=lambda each: each[0])
+    since = situation.now - situation.delay(candidate.scope) - ended_at
+    if load.lost_share > last.lost_in_trial + _MUCH_WORSE or (collapsed and last.share_of_calls < 1):
+        if since >= (_SETTLE_SECONDS if collapsed else _BACK_OFF[TrialOutcome.UNCLEAR]):
+            return True
+    wait = _BACK_OFF[TrialOutcome.HURTS if last.undone_as == TrialOutcome.HURTS else TrialOutcome.UNCLEAR]
+    alike = sum(state.undone_as == last.undone_as for _, state in undone)
+    return bool(since >= min(wait * 2 ** (alike - 1), _LONGEST_BACK_OFF))
+
+
+def _why_held(situation: Situation, storms: Sequence[Storm], peoples: Sequence[Switch]) -> tuple[str, str] | None:
+    """A code and a reason if people have this incident, or have stopped the autopilot."""
+    if situation.paused_by:
+        return "paused", f"{situation.paused_by} has paused it."
+    for switch in peoples:
+        if switch.autopilot and switch.autopilot.overruled:
+            return "overruled", f"{switch.autopilot.taken_by} undid its switch, so it leaves this incident alone."
+    if actor := situation.acknowledged_by(storms):
+        return "acknowledged", f"{actor} has acknowledged the incident, which holds it for 30 minutes."
+    for switch in peoples:
+        has_expired = (switch.ended_at or situation.now) >= switch.expires_at
+        is_recent = switch.ended_at is None or situation.now - switch.ended_at < situation.config.wait_seconds
+        if is_recent and not has_expired:
+            return "switched", f"a person is handling the incident with switch {switch.id}."
+    return None
+
+
+def _why_unable(incident: Incident, layers: Sequence[Sequence[Candidate]]) -> tuple[str, str] | None:
+    if not incident.switches:
+        return "out_of_reach", "nothing would enforce a switch here."
+    if not layers:
+        return "only_shed", "only shedding could take this load off, and it never sheds."
+    candidates = [each for layer in layers for each in layer]
+    if candidates and not any(measuring.can_be_judged(each.load) for each in candidates):
+        return "unmeasurable", "it sees too few calls and answers to measure what a cut would do."
+    return None
+
+
+def _begin(
+    situation: Situation, candidate: Candidate, storms: Sequence[Storm], own: Sequence[Switch], paged_at: float
+) -> AutopilotAction:
+    load, collapsed = candidate.load, measuring.has_collapsed(candidate.load)
+    state = AutopilotState(
+        share_of_calls=1 if collapsed else TRIAL_SHARE,
+        on_trial=True,
+        call_seconds=load.latency_seconds / load.calls,
+        releases=max((each.autopilot.releases for each in own if each.autopilot and each.ended_at), default=0),
+    )
+    level = situation.config.allowance(candidate.scope).level
+    switch = _new_switch(situation, candidate, level, state, trial_lifetime(state))
+    if collapsed:
+        why = "The edge has collapsed, and its retries rescue almost nothing."
+    else:
+        why = f"The storm has been critical for {duration(situation.now - paged_at)}, and nobody is handling it."
+        switch = replace(switch, note=f"This is a trial, which applies to {percent(TRIAL_SHARE)} of the calls.")
+    kind = ActionKind.CUT if collapsed else ActionKind.TRIED
+    return _action(situation, kind, switch, storms, f"{why} {measuring.figures(load)}")
+
+
+def _new_switch(
+    situation: Situation, candidate: Candidate, level: Level, state: AutopilotState, seconds: float
+) -> Switch:
+    now, scope = situation.now, candidate.scope
+    return Switch(
+        id="",
+        scope=scope,
+        level=level,
+        reason="",
+        actor=AUTOPILOT,
+        created_at=now,
+        expires_at=now + seconds,
+        ramp_at=now + seconds,
+        before=candidate.load,
+        usual=situation.usual_load(scope),
+        counts_rejections=candidate.counts_rejections,
+        autopilot=state,
+    )
+
+
+def _action(
+    situation: Situation, kind: ActionKind, switch: Switch, storms: Sequence[Storm], why: str
+) -> AutopilotAction:
+    """Set this switch. In the mode shadow, only say so."""
+    subject = switch_subject(switch.scope)
+    calls = "every call" if switch.share_of_calls == 1 else f"{percent(switch.share_of_calls)} of the calls"
+    what = f"set {switch.level} on {calls} of {subject}. {why}"
+    if situation.config.allowance(switch.scope).mode is not AutopilotMode.ACT:
+        return AutopilotAction(_SHADOW[kind], f"In the mode act, the autopilot would have {what}", subject, storms)
+    return AutopilotAction(kind, f"The autopilot {what}", subject, storms, replace(switch, reason=why), why)
+
+
+def _stand_by(code: str, reason: str, storms: Sequence[Storm]) -> AutopilotAction:
+    return AutopilotAction(ActionKind.STOOD_BY, f"The autopilot stood by, because {reason}", code, storms)
+
+
+def _replaces(switch: Switch, expired: Switch) -> bool:
+    return switch.autopilot is not None and switch is not expired and switch.created_at >= expired.expires_at

@@ -1,0 +1,120 @@
+"""Tells from a scope's traffic whether it has collapsed, and what a trial of a cut has shown.
+
+The whole scope is compared, before and after. Comparing the calls that were cut with the others would mislead, since
+the others get the benefit and the cut ones pay.
+"""
+
+from collections.abc import Callable
+from enum import StrEnum
+
+from stormwatch.core.phrases import percent, times
+from stormwatch.hub.switches.load import ScopeLoad
+from stormwatch.hub.switches.verdicts import first_attempts_fail_less, gap_by_chance
+
+TRIAL_SHARE = 0.25
+FEWEST_CALLS = 10
+
+_WINDOWS = (5, 10, 20, 30)
+_ENOUGH_CALLS = 30
+_COLLAPSED = 0.5  # An edge has collapsed if this share of its calls get no answer, and retries rescue few.
+_FEW_RESCUED = 0.15
+_RETRYING = 1.1
+_NOTICEABLE = 0.02
+_BEARABLE = 0.05  # A full cut that eases the target may leave this many more of the calls with no answer.
+_EARLY = 1.3  # A trial is looked at every second, so evidence that ends it early must be this much stronger.
+
+
+class TrialOutcome(StrEnum):
+    """What a trial has shown."""
+
+    HELPS = "helps"  # The target fails less, or more calls get an answer.
+    COSTS_NOTHING = "costs_nothing"  # It takes load off, and the retries that it refuses would have rescued nobody.
+    HURTS = "hurts"
+    UNCLEAR = "unclear"
+
+
+def steady_load(load_over: Callable[[int], ScopeLoad]) -> ScopeLoad:
+    """The traffic in the longest window that agrees with the latest seconds. A growing storm would else seem mild."""
+    chosen = latest = load_over(_WINDOWS[0])
+    for seconds in _WINDOWS[1:]:
+        longer = load_over(seconds)
+        if latest.calls < _ENOUGH_CALLS:
+            latest = longer
+        elif _lost_differs(latest, longer) or _first_failures_differ(latest, longer):
+            break
+        chosen = longer
+    return chosen
+
+
+def can_be_judged(load: ScopeLoad) -> bool:
+    return load.calls >= FEWEST_CALLS and load.retries is not None and load.shows_answers
+
+
+def is_retrying(load: ScopeLoad) -> bool:
+    return load.amplification > _RETRYING
+
+
+def has_collapsed(load: ScopeLoad) -> bool:
+    """Whether most calls are lost in spite of their retries, so that a cut has little to spoil."""
+    retries_answered = rescued_share(load) / max(load.amplification - 1, _NOTICEABLE)
+    return load.lost_share >= _COLLAPSED and max(rescued_share(load), retries_answered) <= _FEW_RESCUED
+
+
+def rescued_share(load: ScopeLoad) -> float:
+    """The share of calls that get an answer only because they are retried."""
+    return max(load.first_failure_share - load.lost_share, 0)
+
+
+def outcome(before: ScopeLoad, after: ScopeLoad, share: float, *, is_final: bool) -> TrialOutcome:
+    """Judge a cut of the retries of this share of the calls."""
+    if after.calls < FEWEST_CALLS or not after.shows_answers:
+        return TrialOutcome.UNCLEAR
+    extra_lost = after.lost_share - before.lost_share
+    chance = gap_by_chance(before.lost_share, before.calls, after.lost_share, after.calls)
+    chance *= 1 if is_final else _EARLY
+    # If hardly any attempt is answered, no refused retry would have been, however the figures have moved.
+    could_rescue = (1 - after.failure_share) * (before.amplification - 1) > _NOTICEABLE
+    eased = first_attempts_fail_less(before, after)
+    if could_rescue and extra_lost > max(chance, _NOTICEABLE, _BEARABLE * share if eased else 0):
+        return TrialOutcome.HURTS
+    if not (after.refused_retries or after.amplification < before.amplification):
+        return TrialOutcome.UNCLEAR  # Nothing has applied the switch, so it explains no change.
+    if (eased and (is_final or extra_lost <= _NOTICEABLE)) or -extra_lost > max(chance, _NOTICEABLE):
+        return TrialOutcome.HELPS
+    # If load were not the cause, every cut call that a retry used to rescue would now be lost.
+    expected = share * rescued_share(before)
+    if not could_rescue or (is_final and extra_lost < min(expected / 2, expected - chance)):
+        return TrialOutcome.COSTS_NOTHING
+    return TrialOutcome.UNCLEAR
+
+
+def figures(load: ScopeLoad) -> str:
+    """A sentence with the figures that a decision rests on."""
+    return (
+        f"In the last {load.seconds} s there were {load.calls:,.0f} calls at {times(load.amplification)} load: "
+        f"{percent(load.first_failure_share)} of first attempts failed, and {percent(load.lost_share)} of calls got "
+        "no answer."
+    )
+
+
+def compared(before: ScopeLoad, after: ScopeLoad) -> str:
+    """A sentence with the figures under a switch, and those from before it."""
+    if after.calls < 1:
+        return "No calls were seen under it."
+    return (
+        f"Over {after.calls:,.0f} calls in {after.seconds} s, {percent(after.first_failure_share)} of first attempts "
+        f"failed ({percent(before.first_failure_share)} before), {percent(after.lost_share)} of calls got no answer "
+        f"({percent(before.lost_share)} before), and the load was {times(after.amplification)} "
+        f"({times(before.amplification)} before)."
+    )
+
+
+def _lost_differs(one: ScopeLoad, other: ScopeLoad) -> bool:
+    return abs(one.lost_share - other.lost_share) > gap_by_chance(
+        one.lost_share, one.calls, other.lost_share, other.calls
+    )
+
+
+def _first_failures_differ(one: ScopeLoad, other: ScopeLoad) -> bool:
+    first, second = one.first_failure_share, other.first_failure_share
+    return abs(first - second) > gap_by_chance(first, one.calls, second, other.calls)

@@ -1,0 +1,181 @@
+"""Decides what becomes of the autopilot's own switches: each is judged, held, and then released.
+
+From                  To                    When
+a trial on a share    a trial on all calls  It helps, or costs nothing.
+a trial on all calls  held                  It helps, or costs nothing.
+a trial               ended                 It hurts, or its time is up with too little evidence.
+held                  releasing             The target has been healthy for long enough.
+releasing             held                  The storm returns. The hub's ramp does this, as for any switch.
+"""
+
+from dataclasses import replace
+from functools import partial
+
+from stormwatch.core.switch_phrases import duration
+from stormwatch.detect.report import switch_subject
+from stormwatch.hub.autopilot import measuring
+from stormwatch.hub.autopilot.config import AutopilotMode
+from stormwatch.hub.autopilot.measuring import TrialOutcome
+from stormwatch.hub.autopilot.situation import HOLD_SECONDS, ActionKind, AutopilotAction, Situation, includes
+from stormwatch.hub.state.recent import LONGEST_WINDOW
+from stormwatch.hub.switches import ramp
+from stormwatch.hub.switches.switch import AutopilotState, Switch, SwitchState, SwitchVerdict
+
+WITHDRAWN = "withdrawn"
+
+_TRIAL_SECONDS = 30
+_SPARE_SECONDS = 3  # A trial is judged this long before its time is up, so that enforcers have undone it by then.
+_LONGEST_TRIAL = 1200
+_DRAIN_SECONDS = 5  # A trial leaves out at least this time, when attempts from before the cut are still ending.
+_FEWEST_SECONDS = 6
+_HEALTH_SECONDS = 10
+_HEALTHY_FOR = 30  # The first release waits for this much health. Each later one waits four times as long as the last.
+_LONGEST_HEALTHY_FOR = 3600
+_SETBACK = 4  # An unhealthy second cancels this many healthy ones, so that one unlucky window does not cancel all.
+_LONGEST_TICK = 5
+_RENEW_WITH = 600  # This is earlier than the page about a switch that will soon expire.
+_FAILING = 0.1
+_FINDINGS = {
+    TrialOutcome.HELPS: "The cut helps.",
+    TrialOutcome.COSTS_NOTHING: "The cut takes load off, and loses no more calls than the retries did.",
+    TrialOutcome.HURTS: "The cut hurts, so the retries are not what makes the target fail.",
+    TrialOutcome.UNCLEAR: "There is too little evidence that the cut helps.",
+}
+
+
+def trial_seconds(state: AutopilotState) -> float:
+    """A trial that is not kept is over within this time."""
+    return min(max(_TRIAL_SECONDS, 2 * state.call_seconds), _LONGEST_TRIAL)
+
+
+def trial_lifetime(state: AutopilotState) -> float:
+    """A trial expires after this long if no hub judges it. That leaves time for a restart or a new leader."""
+    return 2 * trial_seconds(state)
+
+
+class SwitchTender:
+    """Tends the autopilot's switches. It remembers only how long each has been healthy, which is safe to forget."""
+
+    def __init__(self) -> None:
+        self._healthy: dict[str, tuple[float, float]] = {}  # For each switch: the seconds of health, and as of when.
+
+    def tend(self, situation: Situation) -> list[AutopilotAction]:
+        own = [each for each in situation.own if each.state is not SwitchState.EXPIRING]
+        self._healthy = {each.id: self._healthy[each.id] for each in own if each.id in self._healthy}
+        return [action for each in own if each.autopilot and (action := self._next(situation, each, each.autopilot))]
+
+    def _next(self, situation: Situation, switch: Switch, state: AutopilotState) -> AutopilotAction | None:
+        if successor := _successor(situation, switch):
+            return _undo(
+                situation, switch, WITHDRAWN, f"Switch {successor.id}, which {successor.actor} set, does its work."
+            )
+        if stopped := _why_stopped(situation, switch):
+            return _undo(situation, switch, WITHDRAWN, stopped) if state.on_trial else None
+        if state.on_trial:
+            return _judge(situation, switch, state)
+        return self._hold(situation, switch, state)
+
+    def _hold(self, situation: Situation, switch: Switch, state: AutopilotState) -> AutopilotAction | None:
+        now, load = situation.now, situation.load_under(switch, _HEALTH_SECONDS)
+        if load.calls < measuring.FEWEST_CALLS:
+            load = situation.load_under(switch, LONGEST_WINDOW)
+        if not load.attempts:  # Silence is not health. If it lasts, the switch expires.
+            return None
+        is_needed = load.failure_share >= _FAILING or any(map(switch.covers, situation.storms))
+        if switch.state is SwitchState.ON:
+            is_healthy = not (is_needed and ramp.why_wait(switch, load))
+            healthy_for, as_of = self._healthy.get(switch.id, (0, now))
+            elapsed = min(max(now - as_of, 0), _LONGEST_TICK)
+            healthy_for = max(healthy_for + (elapsed if is_healthy else -_SETBACK * elapsed), 0)
+            self._healthy[switch.id] = healthy_for, now
+            if is_healthy and healthy_for >= min(_HEALTHY_FOR * 4**state.releases, _LONGEST_HEALTHY_FOR):
+                released = ramp.released(switch, now, partial(situation.load_under, switch))
+                released = replace(released, autopilot=replace(state, releases=state.releases + 1))
+                why = f"The target has been healthy for {duration(healthy_for)}. {measuring.figures(load)}"
+                return _action(situation, ActionKind.RELEASED, "began to release its switch", released, why)
+        else:
+            self._healthy.pop(switch.id, None)
+        if is_needed and switch.expires_at - now <= _RENEW_WITH:
+            why = f"It is still needed. {measuring.figures(load)}"
+            return _action(situation, ActionKind.RENEWED, "renewed its switch", _until(switch, now + HOLD_SECONDS), why)
+        return None
+
+
+def _judge(situation: Situation, switch: Switch, state: AutopilotState) -> AutopilotAction | None:
+    now, share = situation.now, state.share_of_calls
+    if share < 1 and (handled := _why_handled(situation, switch)):
+        return _undo(situation, switch, WITHDRAWN, handled)
+    age = now - switch.created_at - state.widened_after
+    is_final = age >= trial_seconds(state) - _SPARE_SECONDS
+    seen = age - situation.delay(switch.scope)
+    drained = max(_DRAIN_SECONDS, state.call_seconds)
+    if is_final:  # Counts that come late leave little to measure, so some of the draining is taken too.
+        drained = min(drained, max(seen - _FEWEST_SECONDS, 0))
+    elif seen - drained < _FEWEST_SECONDS:
+        return None
+    after = situation.load_under(switch, int(min(max(seen - drained, 1), LONGEST_WINDOW)))
+    outcome = measuring.outcome(switch.before, after, share, is_final=is_final)
+    why = f"{_FINDINGS[outcome]} {measuring.compared(switch.before, after)}"
+    if outcome is TrialOutcome.UNCLEAR and not is_final:
+        return None
+    if outcome in (TrialOutcome.HURTS, TrialOutcome.UNCLEAR):
+        verdict = SwitchVerdict("hurting" if outcome is TrialOutcome.HURTS else "unknown", why)
+        lost = after.lost_share if after.calls >= 1 else switch.before.lost_share
+        judged = replace(switch, verdict=verdict, autopilot=replace(state, lost_in_trial=lost))
+        return _undo(situation, judged, outcome, why)
+    if share < 1:
+        widened = replace(state, share_of_calls=1, widened_after=now - switch.created_at)
+        switch = _until(replace(switch, autopilot=widened, note=""), now + trial_lifetime(state))
+        return _action(situation, ActionKind.WIDENED, "widened its switch to every call", switch, why)
+    kept = replace(switch, autopilot=replace(state, on_trial=False))
+    return _action(situation, ActionKind.KEPT, "kept its switch", _until(kept, now + HOLD_SECONDS), why)
+
+
+def _why_stopped(situation: Situation, switch: Switch) -> str:
+    """Why the autopilot may not tend a switch, which then stays on until it expires."""
+    if situation.paused_by:
+        return f"{situation.paused_by} paused the autopilot."
+    if situation.config.allowance(switch.scope).mode is not AutopilotMode.ACT:
+        return "The config does not let the autopilot act here."
+    return ""
+
+
+def _why_handled(situation: Situation, switch: Switch) -> str:
+    """Why a small trial must not go on to become a full cut."""
+    storms = situation.storms_under(switch)
+    if actor := situation.acknowledged_by(storms):
+        return f"{actor} acknowledged the incident."
+    if any(storm.silence for storm in storms if switch.covers(storm)):
+        return "The storm was silenced."
+    peoples = (each for each in situation.live if not each.is_autopilots and each.state is SwitchState.ON)
+    return next((f"{each.actor} set switch {each.id}." for each in peoples if any(map(each.covers, storms))), "")
+
+
+def _successor(situation: Situation, switch: Switch) -> Switch | None:
+    """A switch that refuses all that this one does. With both on, undoing that one would change nothing."""
+    for other in situation.live:
+        is_settled = other.state is SwitchState.ON and not (other.autopilot and other.autopilot.on_trial)
+        is_wider = includes(other.scope, switch.scope)
+        is_ahead = not other.is_autopilots or other.scope != switch.scope
+        if is_settled and is_wider and is_ahead and other.level.strictness >= switch.level.strictness:
+            return other
+    return None
+
+
+def _undo(situation: Situation, switch: Switch, cause: str, why: str) -> AutopilotAction:
+    assert switch.autopilot is not None
+    state = replace(switch.autopilot, undone_as=str(cause) if switch.autopilot.on_trial else "")
+    ended = replace(switch, state=SwitchState.ENDED, ended_at=situation.now, note="", autopilot=state)
+    return _action(situation, ActionKind.UNDONE, "undid its switch", ended, why)
+
+
+def _until(switch: Switch, expires_at: float) -> Switch:
+    return replace(
+        switch, expires_at=expires_at, ramp_at=expires_at if switch.state is SwitchState.ON else switch.ramp_at
+    )
+
+
+def _action(situation: Situation, kind: ActionKind, what: str, switch: Switch, why: str) -> AutopilotAction:
+    subject = switch_subject(switch.scope)
+    storms = [] if kind is ActionKind.RENEWED else situation.storms_under(switch)
+    return AutopilotAction(kind, f"The autopilot {what} on {subject}. {why}", subject, storms, switch, why)

@@ -166,9 +166,9 @@ def _is_ready(situation: Situation, candidate: Candidate, own: Sequence[Switch],
         return True
     ended_at, last = max(undone, key=lambda each: each[0])
     since = situation.now - situation.delay(candidate.scope) - ended_at
-    if load.lost_share > last.lost_in_trial + _MUCH_WORSE or (collapsed and last.share_of_calls < 1):
-        if since >= (_SETTLE_SECONDS if collapsed else _BACK_OFF[TrialOutcome.UNCLEAR]):
-            return True
+    is_worse = load.lost_share > last.lost_in_trial + _MUCH_WORSE or (collapsed and last.share_of_calls < 1)
+    if is_worse and since >= (_SETTLE_SECONDS if collapsed else _BACK_OFF[TrialOutcome.UNCLEAR]):
+        return True
     wait = _BACK_OFF[TrialOutcome.HURTS if last.undone_as == TrialOutcome.HURTS else TrialOutcome.UNCLEAR]
     alike = sum(state.undone_as == last.undone_as for _, state in undone)
     return bool(since >= min(wait * 2 ** (alike - 1), _LONGEST_BACK_OFF))

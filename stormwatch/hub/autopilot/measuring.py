@@ -65,27 +65,41 @@ def rescued_share(load: ScopeLoad) -> float:
     return max(load.first_failure_share - load.lost_share, 0)
 
 
-def outcome(before: ScopeLoad, after: ScopeLoad, share: float, *, is_final: bool) -> TrialOutcome:
-    """Judge a cut of the retries of this share of the calls."""
-    if after.calls < FEWEST_CALLS or not after.shows_answers:
+def outcome(before: ScopeLoad, after: ScopeLoad, share: float, *, is_final: bool, in_chain: bool) -> TrialOutcome:
+    """Judge a cut of the retries of this share of the calls. `in_chain` says that other layers retry too."""
+    if after.calls < (FEWEST_CALLS if is_final else _ENOUGH_CALLS) or not after.shows_answers:
         return TrialOutcome.UNCLEAR
+    strictness = 1 if is_final else _EARLY
     extra_lost = after.lost_share - before.lost_share
-    chance = gap_by_chance(before.lost_share, before.calls, after.lost_share, after.calls)
-    chance *= 1 if is_final else _EARLY
-    # If hardly any attempt is answered, no refused retry would have been, however the figures have moved.
-    could_rescue = (1 - after.failure_share) * (before.amplification - 1) > _NOTICEABLE
+    chance = strictness * gap_by_chance(before.lost_share, before.calls, after.lost_share, after.calls)
     eased = first_attempts_fail_less(before, after)
-    if could_rescue and extra_lost > max(chance, _NOTICEABLE, _BEARABLE * share if eased else 0):
+    # The retries of a layer above arrive here as new calls, so in a chain the share that is lost can mislead.
+    holds_up = in_chain and has_collapsed(before) and _answers_a_second(after) >= _answers_a_second(before)
+    can_hurt = _retries_matter(before, after) and not holds_up
+    if can_hurt and extra_lost > max(chance, _NOTICEABLE, _BEARABLE * share if eased else 0):
         return TrialOutcome.HURTS
-    if not (after.refused_retries or after.amplification < before.amplification):
+    if not (after.refused_retries or after.amplification - 1 < (1 - share / 2) * (before.amplification - 1)):
         return TrialOutcome.UNCLEAR  # Nothing has applied the switch, so it explains no change.
-    if (eased and (is_final or extra_lost <= _NOTICEABLE)) or -extra_lost > max(chance, _NOTICEABLE):
+    if (eased and (is_final or extra_lost <= _NOTICEABLE)) or -extra_lost > max(_EARLY * chance, _NOTICEABLE):
         return TrialOutcome.HELPS
-    # If load were not the cause, every cut call that a retry used to rescue would now be lost.
-    expected = share * rescued_share(before)
-    if not could_rescue or (is_final and extra_lost < min(expected / 2, expected - chance)):
+    # If load were not the cause, attempts would fail as often as before, and each cut call would lose its rescue.
+    attempts_chance = gap_by_chance(before.failure_share, before.attempts, after.failure_share, after.attempts)
+    is_relieved = before.failure_share - after.failure_share > strictness * attempts_chance
+    if not can_hurt or (is_final and is_relieved and extra_lost < max(share * rescued_share(before) / 2, chance / 2)):
         return TrialOutcome.COSTS_NOTHING
     return TrialOutcome.UNCLEAR
+
+
+def _retries_matter(before: ScopeLoad, after: ScopeLoad) -> bool:
+    """Whether the retries that are refused might have been answered. If not, the cut is not what loses calls."""
+    if (1 - after.failure_share) * (before.amplification - 1) <= _NOTICEABLE:
+        return False
+    # If most calls are answered at once and no retry is, then the same few calls fail every time.
+    return max(rescued_share(before), rescued_share(after)) > _NOTICEABLE or after.first_failure_share > _COLLAPSED
+
+
+def _answers_a_second(load: ScopeLoad) -> float:
+    return (1 - load.lost_share) * load.calls / load.seconds
 
 
 def figures(load: ScopeLoad) -> str:

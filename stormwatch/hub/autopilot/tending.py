@@ -114,7 +114,8 @@ def _judge(situation: Situation, switch: Switch, state: AutopilotState) -> Autop
     elif seen - drained < _FEWEST_SECONDS:
         return None
     after = situation.load_under(switch, int(min(max(seen - drained, 1), LONGEST_WINDOW)))
-    outcome = measuring.outcome(switch.before, after, share, is_final=is_final)
+    in_chain = any(each.incident and len(each.incident.switches) > 1 for each in situation.storms_under(switch))
+    outcome = measuring.outcome(switch.before, after, share, is_final=is_final, in_chain=in_chain)
     why = f"{_FINDINGS[outcome]} {measuring.compared(switch.before, after)}"
     if outcome is TrialOutcome.UNCLEAR and not is_final:
         return None

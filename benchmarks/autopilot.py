@@ -48,12 +48,13 @@ UNRELATED_TO_LOAD = tuple(
 
 @dataclass(frozen=True)
 class Score:
-    """One run of a storm. Each share is of the users and jobs that ended from the fault onward."""
+    """One run of a storm. Each share is of the users and jobs from the fault onward."""
 
-    failed: dict[str, float]  # For each of the three ways, the share that failed.
+    failed: dict[str, float]  # For each of the three ways, the share that failed, or still waited at the end.
     is_curable: bool
     seconds_down: int  # The longest stretch, once the autopilot may act, in which goodput is not back.
     notes: list[AutopilotNote]
+    needs_shed: bool  # Its users retry, and only a gateway that sheds can stop them. The autopilot never sheds.
 
     @property
     def cost(self) -> float:
@@ -78,24 +79,22 @@ def score(scenario: Scenario, seed: int) -> Score:
     )
     # A collapse lets it act before the wait is over. That moment is taken from its first switch.
     allowed_at = min([paged_at + int(CONFIG.wait_seconds), *(note.at - EPOCH for note in notes if note.switch_id)])
+    arrived = max(sum(each.served[second] + each.failed[second] for second in incident) for each in truths.values())
     return Score(
-        {way: _failed_share(truth, incident) for way, truth in truths.items()},
+        {way: 1 - truth.goodput(incident) * len(incident) / arrived for way, truth in truths.items()},
         always.truth.goodput(last_third) - nothing.truth.goodput(last_third) > _CURED * setting.rate,
-        _longest_down(piloted.truth, always.truth, range(allowed_at, setting.seconds - _SMOOTHING)),
+        _longest_down(piloted.truth, always.truth, setting.rate, range(allowed_at, setting.seconds - _SMOOTHING)),
         notes,
+        bool(piloted.system.retrying_users()),
     )
 
 
-def _failed_share(truth: GroundTruth, span: range) -> float:
-    failed = sum(truth.failed[second] for second in span)
-    return failed / (failed + truth.goodput(span) * len(span))
-
-
-def _longest_down(truth: GroundTruth, cured: GroundTruth, span: range) -> int:
+def _longest_down(truth: GroundTruth, cured: GroundTruth, rate: float, span: range) -> int:
     longest = current = 0
     for second in span:
         window = range(second, second + _SMOOTHING)
-        current = current + 1 if truth.goodput(window) < _BACK * cured.goodput(window) else 0
+        wanted = min(cured.goodput(window), rate)  # Goodput passes the rate only while a backlog is worked off.
+        current = current + 1 if truth.goodput(window) < _BACK * wanted else 0
         longest = max(longest, current)
     return longest
 
@@ -110,7 +109,7 @@ def _print_row(name: str, scores: Sequence[Score]) -> None:
     down = [each.seconds_down for each in scores if each.is_curable]
     costs = [each.cost for each in scores if not each.is_curable]
     back = f"{min(down)} to {max(down)} s" if down else ""
-    cost = f"{100 * max(costs):+.2f}" if costs else ""
+    cost = f"{100 * fmean(costs):+.2f} ({100 * max(costs):+.2f})" if costs else ""
     print(f"| `{name}` | {' | '.join(failed)} | {len(down)} of {len(scores)} | {back} | {cost} |", flush=True)
 
 
@@ -124,7 +123,9 @@ def main() -> None:
         [each for each in scenarios if not options.only or each.name in options.only]
         for scenarios in ((*INCIDENTS, *UNRELATED_TO_LOAD), CALM)
     )
-    print("| Scenario | Failed: do nothing | Always cut | Autopilot | Curable | Back in | Worst cost, in points |")
+    print(
+        "| Scenario | Failed: do nothing | Always cut | Autopilot | Curable | Back in | Cost in points: mean (worst) |"
+    )
     print("|---|---|---|---|---|---|---|")
     scores: list[Score] = []
     for scenario in storms:
@@ -136,6 +137,7 @@ def main() -> None:
     curable, others = [each for each in scores if each.is_curable], [each for each in scores if not each.is_curable]
     back = sum(each.seconds_down <= BACK_WITHIN for each in curable)
     print(f"\nGoodput was back within {BACK_WITHIN} s in {back} of the {len(curable)} runs that a cut cures.")
+    print(f"In {sum(each.needs_shed for each in curable)} of those runs, the only cut that cures is to shed.")
     cheap = sum(each.cost < 0.01 for each in others)
     print(f"Under 1% more of the calls failed than with no cut in {cheap} of the other {len(others)} runs of storms.")
     acted = [any(note.switch_id for note in _notes_when_calm(each, seed)) for each in calm for seed in options.seeds]

@@ -125,10 +125,18 @@ def within_cap(situation: Situation, actions: Sequence[AutopilotAction]) -> Iter
 def _layers(situation: Situation, incident: Incident, critical: Sequence[Storm]) -> Iterator[list[Candidate]]:
     """Yield the scopes that still retry, one layer of the chain at a time, in the order that the hub suggests."""
     for proposal in dict.fromkeys(filter(None, map(enforceable, incident.switches))):
-        if proposal.level is not Level.SHED:
+        if proposal.level is not Level.SHED or _callers_declare_retries(situation, proposal.scope):
             scopes = [scope for scope in _scopes(situation, proposal, critical) if not _is_cut(situation, scope)]
             loads = (Candidate.of(scope, measuring.steady_load(partial(situation.load, scope))) for scope in scopes)
             yield [each for each in loads if each.load.retries is None or measuring.is_retrying(each.load)]
+
+
+def _callers_declare_retries(situation: Situation, scope: Scope) -> bool:
+    """Whether a gateway can tell a client loop's retries from new calls, and so can stop them without shedding."""
+    if not scope.gateway_only:
+        return False
+    load = situation.load(scope, _FAILING_SECONDS)
+    return 2 * load.unmarked_retries < (load.retries or 0) + load.refused_retries
 
 
 def _scopes(situation: Situation, proposal: ProposedSwitch, critical: Sequence[Storm]) -> list[Scope]:
@@ -136,7 +144,7 @@ def _scopes(situation: Situation, proposal: ProposedSwitch, critical: Sequence[S
     scope, edges = proposal.scope, sorted({storm.edge for storm in critical if proposal.scope.covers(storm.edge)})
     if _is_uniform(situation, scope) and _is_one_site(scope, edges):
         return [scope] if situation.config.allowance(scope).mode is not AutopilotMode.OFF else []
-    return [Scope(*edge) for edge in edges]
+    return [] if scope.gateway_only else [Scope(*edge) for edge in edges]
 
 
 def _is_uniform(situation: Situation, scope: Scope) -> bool:

@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from stormwatch.core.keys import Edge
-from stormwatch.core.policy import Scope
+from stormwatch.core.policy import ANY, Scope
 from stormwatch.core.storms import Storm
 from stormwatch.hub.autopilot.config import AutopilotConfig
 from stormwatch.hub.switches.load import ScopeLoad
@@ -80,6 +80,7 @@ class Situation:
 
 
 def includes(wide: Scope, narrow: Scope) -> bool:
-    """Whether a switch on one scope applies to all the calls in another."""
+    """Whether a switch on one scope applies to all the traffic in another."""
     edge = Edge(narrow.environment, narrow.site, narrow.service, narrow.target, narrow.model)
-    return wide.covers(edge) and not wide.gateway_only
+    callers_match = wide.route in (ANY, narrow.route) and wide.client in (ANY, narrow.client)
+    return wide.covers(edge) and wide.gateway_only == narrow.gateway_only and callers_match

@@ -16,7 +16,7 @@ def play(
     run: SimulationRun, connection: HubConnection, wait_until: Callable[[float], None]
 ) -> Iterator[tuple[int, HubError | None]]:
     """Yield each second, with the error if the hub did not get it. Raises HubError if the hub is down at the start."""
-    outbox, senders = BatchOutbox(), _senders(run)
+    outbox, senders = BatchOutbox(), enforcers_of(run)
     for now, rows in counted(run, run.steps()):
         wait_until(run.telemetry.epoch + now)
         outbox.add(rows)
@@ -32,7 +32,8 @@ def play(
             yield now, None
 
 
-def _senders(run: SimulationRun) -> list[Sender]:
+def enforcers_of(run: SimulationRun) -> list[Sender]:
+    """The agents and gateways that a run stands in for."""
     gateways = {users.server.service for users in run.system.retrying_users()}
     roles = [("agent", name) for name in run.system.services()] + [("gateway", name) for name in sorted(gateways)]
     return [Sender.new(kind, "drill", run.telemetry.service(name), mode=Mode.ENFORCE.value) for kind, name in roles]

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from stormwatch.core.policy import Policy
@@ -14,6 +14,7 @@ from stormwatch.hub.config.settings import Settings
 from stormwatch.hub.hub import Hub
 from stormwatch.hub.server.clock import HubClock
 from stormwatch.lab.simulator.counting import counted
+from stormwatch.lab.simulator.drill import enforcers_of
 from stormwatch.lab.simulator.run import SimulationRun
 
 
@@ -25,7 +26,9 @@ def played_with_autopilot(run: SimulationRun, autopilot: AutopilotConfig, tuning
     with tempfile.TemporaryDirectory(prefix="stormwatch-simulate-") as folder:
         settings = Settings(Path(folder), config=Config(detect=tuning, autopilot=autopilot))
         hub = Hub(settings, HubClock(steady=lambda: now, wall=lambda: now))
-        try:
+        with closing(hub), ExitStack() as connected:
+            for sender in enforcers_of(run):
+                connected.enter_context(hub.senders.polling(sender, ""))
             for second, rows in counted(run, run.steps()):
                 # As in a real fleet, a change reaches the enforcers a moment after the tick that made it.
                 policy = hub.switch_manager.policy.to_document(now)
@@ -36,8 +39,6 @@ def played_with_autopilot(run: SimulationRun, autopilot: AutopilotConfig, tuning
                 hub.tick()
                 hub.finish_writes()  # Otherwise the speed of the disk could change the run.
             yield hub
-        finally:
-            hub.close()
 
 
 def autopilot_notes(storms: list[Storm]) -> list[AutopilotNote]:

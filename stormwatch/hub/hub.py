@@ -13,6 +13,7 @@ from stormwatch.detect.detector import Detector
 from stormwatch.detect.report import storm_report
 from stormwatch.hub.auth.local import TOKEN_FILE
 from stormwatch.hub.auth.tokens import TokenStore
+from stormwatch.hub.autopilot.runner import Autopilot
 from stormwatch.hub.config.settings import Settings
 from stormwatch.hub.ingest.intake import Intake
 from stormwatch.hub.ingest.processes import ProcessTracker
@@ -65,6 +66,9 @@ class Hub:
         self.intake = Intake(self.database, queue, self.monitor, self.senders, self.roster, clock)
         self.switch_manager = SwitchManager(self.database, self.monitor, self.senders, clock)
         self.silences = SilenceManager(self.database, self.monitor, clock)
+        self.autopilot = Autopilot(
+            settings.config.autopilot, self.database, self.monitor, self.switch_manager, self.silences.silence_of, clock
+        )
         self._advisor = IncidentAdvisor(self.monitor, self.switch_manager.coverage, clock)
         self.processes = ProcessTracker(self.senders, clock)
         self.spans = SpanIntake(self.intake, self.health, self.processes, clock)
@@ -172,6 +176,7 @@ class Hub:
         """Load what other hubs have changed: switches, silences, tokens and test pages."""
         self.switch_manager.reload()
         self.silences.reload()
+        self.autopilot.pause.reload()
         self.token_store.reload()
         self.pager.outbox.take_up_trials()
 
@@ -194,6 +199,7 @@ class Hub:
     def _ramp(self) -> None:
         with self.health.storing():
             self.switch_manager.tick()
+            self.autopilot.tick()
 
     def _tidy(self) -> None:
         self.monitor.tidy(leading=self.leading)
@@ -217,6 +223,7 @@ class Hub:
                 self.pager.outbox.reload()
                 self.switch_manager.reload()
                 self.silences.reload()
+                self.autopilot.take_over()
         self._term = term
 
     def _follow_clock(self) -> None:

@@ -15,6 +15,7 @@ from stormwatch.hub.errors import RequestError
 from stormwatch.hub.hub import Hub
 from stormwatch.hub.routes import (
     assets,
+    autopilot,
     counts,
     pages,
     paging,
@@ -55,6 +56,7 @@ def create_app(hub: Hub) -> FastAPI:
         paging.router,
         switches.router,
         silences.router,
+        autopilot.router,
         sign_in.router,
         assets.router,
     ):

@@ -38,6 +38,7 @@ class _Installation:
         self._stop_waiting = when_provider_appears(self._join)
         # The guard acquires the reporter too, so that it keeps counting if a provider shuts the processor down.
         self._installed_guard = InstalledGuard(self._reporter.acquire(self._reporter.address), mode, highest_level)
+        self._installed_guard.guard.on_ended = self._reporter.layers.request_ended
 
     def stop(self, timeout: float) -> None:
         self._stop_waiting()

@@ -1,0 +1,191 @@
+"""Follows an imagined failure outward from a request, and notes each layer that would retry it.
+
+Layers multiply only if the outer one retries what the inner one gives up with. So each kind of fault is followed by
+itself, as the classes of error that it has become so far.
+"""
+
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from enum import Enum
+from types import FrameType
+
+from stormwatch.core.keys import clean_name
+from stormwatch.core.retry_layers import MAX_LAYERS, UNBOUNDED, CallSite, Fault, Layer, Precision, limit_of
+
+STATUS_FAULTS = (Fault.SERVER_ERROR, Fault.RATE_LIMIT)
+_STEPS = 64  # Attempts within a time limit are counted one by one up to here, and then estimated.
+# An error that is known only as one of these may be of any subclass.
+_OPEN_CLASSES = ("Exception", "ClientError")
+
+
+class Flow(Enum):
+    """How code carries on after a failure, other than by raising an error."""
+
+    NEXT = "next"  # With the next statement. Between functions this means that the failure was returned.
+    RETURN = "return"
+    BREAK = "break"
+    CONTINUE = "continue"
+
+
+Exit = Flow | type[BaseException]
+Maybe = bool | None
+"""An answer that is None if it cannot be known without running the app's code."""
+
+
+@dataclass(slots=True)
+class Policy:
+    """A layer's settings."""
+
+    library: str
+    limit: float | None = UNBOUNDED  # The most attempts, or None if that cannot be read.
+    where: str = ""
+    seconds: float = UNBOUNDED
+    stops_before_wait: bool = False  # Whether it gives up rather than begin a wait that would pass its time limit.
+    wait: Callable[[int], float] | None = None  # How briefly it may wait after the nth attempt.
+    jitter: Maybe = None
+    adds: bool = False
+    precision: Precision = Precision.EXACT
+    attempts: dict[Fault, float] = field(default_factory=dict)  # A fault that it does not retry is left out.
+
+    def note_doubt(self, retries: Maybe) -> None:
+        if retries is None:
+            self.precision = Precision.AT_MOST
+
+
+class Reading:
+    """What has been learnt of one call site so far. Frames are read from the inside out."""
+
+    def __init__(self) -> None:
+        self.exits: dict[Fault, set[Exit]] = {fault: {Exception, Flow.NEXT} for fault in Fault}
+        self.policies: list[Policy] = []
+        self.timeout: float | None = None
+        self.budget = False
+        self.status_error: Exit = Exception  # What `raise_for_status` raises.
+        self.caller = ""  # The app's function that was read last.
+        self.deployment_retries: object = None  # What LiteLLM's deployment asks of the router around it.
+        self.clients: set[str] = set()  # The client libraries that have been read. Each has several frames.
+
+    def client(self, *, timeout: float | None, on_timeout: Iterable[Exit], on_connection: Iterable[Exit]) -> None:
+        """Begin with an HTTP client, which returns a failed status and raises for the other faults."""
+        self.timeout = UNBOUNDED if timeout is None else timeout
+        self.exits = {fault: {Flow.NEXT} for fault in STATUS_FAULTS}
+        self.exits |= {Fault.TIMEOUT: set(on_timeout), Fault.CONNECTION: set(on_connection)}
+        if timeout is None:
+            self.exits[Fault.TIMEOUT].clear()
+
+    def retry_all(self, policy: Policy) -> None:
+        self.retry(policy, lambda error: True, on_return=True)
+
+    def retry(
+        self,
+        policy: Policy,
+        on_error: Callable[[type[BaseException]], Maybe],
+        *,
+        on_return: Maybe = False,
+        gives_up_with: Exit | None = None,
+    ) -> None:
+        """Add a layer, given which errors it retries and whether it retries a failure that is returned."""
+        answers_of_faults = []
+        for fault, exits in self.exits.items():
+            answers = {each: on_return if isinstance(each, Flow) else on_error(each) for each in exits}
+            answers_of_faults.append(answer := any_of(answers.values()))
+            if answer is not False:
+                policy.attempts[fault] = policy.limit or 1
+                if gives_up_with:
+                    self.exits[fault] = {each for each in exits if not answers[each]} | {gives_up_with}
+        policy.note_doubt(any_of(answers_of_faults))
+        self.policies.append(policy)
+
+    def unreadable(self, library: str, where: str = "") -> None:
+        self.retry_all(Policy(library, None, where))
+
+    def may_raise(self, error: type[BaseException], faults: Iterable[Fault] = Fault) -> None:
+        for fault in faults:
+            self.exits[fault].add(error)
+
+    def deadline(self, seconds: float) -> None:
+        """Note that all the work so far is cancelled after this long."""
+        self.timeout = min(self.timeout or UNBOUNDED, seconds)
+        for policy in self.policies:
+            if seconds < policy.seconds:
+                policy.seconds, policy.stops_before_wait = seconds, True
+        retried = {fault for policy in self.policies for fault, attempts in policy.attempts.items() if attempts > 1}
+        self.may_raise(TimeoutError, {Fault.TIMEOUT, *retried})
+
+    def call_site(self, where: str) -> CallSite:
+        # This is how long one attempt of the next layer takes. Any fault but a timeout may come at once.
+        durations = dict.fromkeys(Fault, 0.0)
+        if self.timeout is not None and self.timeout < UNBOUNDED:
+            durations[Fault.TIMEOUT] = self.timeout
+        layers = [_layer(policy, durations) for policy in self.policies]
+        if len(layers) > MAX_LAYERS:
+            layers[MAX_LAYERS - 1] = layers[MAX_LAYERS - 1]._replace(precision=Precision.AT_LEAST)
+        return CallSite(tuple(reversed(layers[:MAX_LAYERS])), where, self.timeout, self.budget)
+
+
+def _layer(policy: Policy, durations: dict[Fault, float]) -> Layer:
+    """Apply a policy's time limit, and update `durations` for the layer around it."""
+    configured = [limit_of(policy.attempts.get(fault, 1)) for fault in Fault]
+    attempts = []
+    for fault, limit in zip(Fault, configured, strict=True):
+        made, durations[fault] = _within_time(policy, limit, durations[fault])
+        attempts.append(made)
+    precision, seconds = policy.precision, None
+    if policy.seconds < UNBOUNDED and (max(attempts) < max(configured) or max(attempts) == UNBOUNDED):
+        precision, seconds = Precision.ABOUT, round(policy.seconds, 1)
+    if policy.attempts and (policy.limit is None or (seconds and policy.wait is None)):
+        precision, attempts = Precision.AT_LEAST, [1] * len(Fault)
+    return Layer(policy.library, tuple(attempts), policy.where, precision, policy.jitter, seconds, policy.adds)
+
+
+def _within_time(policy: Policy, limit: float, duration: float) -> tuple[float, float]:
+    """The attempts that a layer makes if each takes this long, and the time that it takes in all."""
+    made, elapsed, step = 1, duration, 0.0
+    while made < min(limit, _STEPS):
+        wait = policy.wait(made) if policy.wait else 0
+        if elapsed + wait * policy.stops_before_wait >= policy.seconds:
+            return made, elapsed
+        made, elapsed, step = made + 1, elapsed + wait + duration, wait + duration
+    if made >= limit or elapsed >= policy.seconds:
+        return made, elapsed
+    more = min(limit - made, (policy.seconds - elapsed) / step if step else UNBOUNDED)
+    return limit_of(made + more), min(elapsed + more * step, policy.seconds) if step else elapsed
+
+
+def short_wait(low: float, high: float) -> float:
+    """The wait to assume for a random one. One that can be zero is rarely so several times in a row."""
+    return low or high / 4
+
+
+def any_of(answers: Iterable[Maybe]) -> Maybe:
+    given = set(answers)
+    return True if True in given else None if None in given else False
+
+
+def negated(answer: Maybe) -> Maybe:
+    return None if answer is None else not answer
+
+
+def catches(handled: object, error: type[BaseException]) -> Maybe:
+    """Whether `except handled` would catch an error of this class."""
+    if type(handled) in (tuple, list):
+        return any_of(catches(each, error) for each in handled)  # type: ignore[attr-defined]
+    if not issubclass(type(handled), type):
+        return None
+    if handled in error.__mro__:
+        return True
+    return None if error.__name__ in _OPEN_CLASSES and error in handled.__mro__ else False  # type: ignore[attr-defined]
+
+
+def errors_of(module: str, *names: str) -> set[Exit]:
+    """Those of a loaded module's errors that this version of it has. If it has none, the error may be any."""
+    known = vars(sys.modules[module]) if module in sys.modules else {}
+    return {known[name] for name in names if name in known} or {Exception}
+
+
+def function_name(frame: FrameType) -> str:
+    module, function = str(frame.f_globals.get("__name__")), frame.f_code.co_qualname.replace(".<locals>", "")
+    if module == "__main__":
+        module = frame.f_code.co_filename.replace("\\", "/").rpartition("/")[2].removesuffix(".py")
+    return clean_name(module if function == "<module>" else f"{module}.{function}")

@@ -162,6 +162,7 @@ groups:
       time() - max without (job, instance, namespace, pod, container, endpoint, service, node, pod_template_hash, controller_revision_hash, statefulset_kubernetes_io_pod_name, kubernetes_namespace, kubernetes_pod_name) (
         stormwatch_switch_created_timestamp_seconds
       ) > 14400
+      unless on (switch_id) stormwatch_switch_silenced
     for: 1m
     labels:
       severity: warning
@@ -182,6 +183,7 @@ groups:
       )) < clamp_min(sum without (state) (max without (job, instance, namespace, pod, container, endpoint, service, node, pod_template_hash, controller_revision_hash, statefulset_kubernetes_io_pod_name, kubernetes_namespace, kubernetes_pod_name) (
         stormwatch_switch_enforcers
       )), 1)
+      unless on (switch_id) stormwatch_switch_silenced
     for: 2m
     labels:
       severity: warning
@@ -206,6 +208,7 @@ groups:
         stormwatch_source_heard_timestamp_seconds
       ) < 120)[2h:1m]) > 60
       and on () stormwatch_detector_lag_seconds < 30
+      unless on (environment, site, service_name) stormwatch_service_silenced
     for: 1m
     labels:
       severity: warning

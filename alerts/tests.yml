@@ -177,6 +177,26 @@ tests:
               runbook_url: https://hub/runbooks/StormwatchSourceSilent
       - { eval_time: 95m, alertname: StormwatchSourceSilent }
 
+  - name: A silence holds back the warnings about its services and switches, until it ends
+    interval: 1m
+    input_series:
+      - { series: 'stormwatch_hub_info{url="https://hub"}', values: 1x90 }
+      - { series: stormwatch_detector_lag_seconds, values: 0.5x90 }
+      - { series: 'stormwatch_source_heard_timestamp_seconds{environment="prod", service_name="chat", kind="agent"}', values: 0+60x70 4200x19 }
+      - { series: 'stormwatch_service_silenced{environment="prod", service_name="chat"}', values: 1x82 stale }
+      - { series: 'stormwatch_service_silenced{environment="staging", service_name="chat"}', values: 1x90 }
+      - { series: 'stormwatch_switch_created_timestamp_seconds{switch_id="w1"}', values: -14250x90 }
+      - { series: 'stormwatch_switch_enforcers{switch_id="w1", state="enforcing"}', values: 0x90 }
+      - { series: 'stormwatch_switch_silenced{switch_id="w1"}', values: 1x82 stale }
+    promql_expr_test:
+      - { eval_time: 82m, expr: ALERTS }
+      - eval_time: 87m
+        expr: count by (alertname) (ALERTS{alertstate="firing"})
+        exp_samples:
+          - { labels: '{alertname="StormwatchSourceSilent"}', value: 1 }
+          - { labels: '{alertname="StormwatchSwitchLeftOn"}', value: 1 }
+          - { labels: '{alertname="StormwatchSwitchNotEnforced"}', value: 1 }
+
   - name: A restart is not an outage, but a hub that is away or stalled is
     interval: 1m
     input_series:

@@ -107,18 +107,19 @@ def _warning(name: str, expression: str, wait: str, summary: str, description: s
 def _switch_warnings() -> list[Rule]:
     enforcing = _once('stormwatch_switch_enforcers{state="enforcing"}')
     in_scope = f"sum without (state) ({_once('stormwatch_switch_enforcers')})"
+    not_silenced = "\nunless on (switch_id) stormwatch_switch_silenced"
     total = looked_up("sum(max by (state) (stormwatch_switch_enforcers{switch_id=%q}))", ("switch_id",), "{{ .Value }}")
     return [
         _warning(
             "StormwatchSwitchLeftOn",
-            f"time() - {_once('stormwatch_switch_created_timestamp_seconds')} > {SWITCH_LEFT_ON_SECONDS}",
+            f"time() - {_once('stormwatch_switch_created_timestamp_seconds')} > {SWITCH_LEFT_ON_SECONDS}{not_silenced}",
             "1m",
             wording.SWITCH + " has been on for {{ humanizeDuration $value }}",
             "While it is on, failures that a retry would hide reach users. Release it, or fix what it is holding back.",
         ),
         _warning(
             "StormwatchSwitchNotEnforced",
-            f"sum without (state) ({enforcing}) < clamp_min({in_scope}, 1)",
+            f"sum without (state) ({enforcing}) < clamp_min({in_scope}, 1){not_silenced}",
             "2m",
             wording.SWITCH + " is enforced by {{ $value }} of " + total + " processes",
             "Any process that is not applying the switch still retries. Run `stormwatch switch list` to see why.",
@@ -139,7 +140,8 @@ def _health_warnings() -> list[Rule]:
             f"time() - {_once(f'max_over_time({heard}[1h])')} > {SOURCE_SILENT_SECONDS}\n"
             "# It reported for most of the last two hours, so it is not a short-lived job.\n"
             f"and count_over_time((time() - {_once(heard)} < 120)[2h:1m]) > 60\n"
-            f"and on () {detecting}",
+            f"and on () {detecting}\n"
+            "unless on (environment, site, service_name) stormwatch_service_silenced",
             "1m",
             wording.SERVICE + ": nothing from its {{ $labels.kind }} source for {{ humanizeDuration $value }}",
             "A storm there would not be seen. The service may be down, or only unable to reach the hub.",

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from stormwatch.core.keys import Edge
-from stormwatch.core.policy import Mode
+from stormwatch.core.policy import Mode, Scope
 from stormwatch.core.storms import Severity
 from stormwatch.hub.hub import Hub
 from stormwatch.hub.metrics.families import Scrape
@@ -17,6 +17,7 @@ def collect(hub: Hub, scrape: Scrape) -> None:
     _storms(hub, scrape)
     _pages(hub, scrape)
     _switches(hub, scrape)
+    _silences(hub, scrape)
     _enforcers(hub, scrape)
 
 
@@ -35,7 +36,9 @@ def _storms(hub: Hub, scrape: Scrape) -> None:
 
 def _pages(hub: Hub, scrape: Scrape) -> None:
     # A resolved page reports 0, so that an alert rule can tell it from a hub that is restarting and reports nothing.
-    active = scrape.family("page_active", "1 while a page is open, and 0 for a while after it resolves.")
+    active = scrape.family(
+        "page_active", "1 while a page is open. 0 while it is silenced, and for a while after it resolves."
+    )
     amplification = scrape.family("page_amplification_ratio", "Attempts per call when the page opened.")
     limited = scrape.family("page_rate_limited_ratio", "The share of attempts that got 429, when the page opened.")
     errors = scrape.family("page_error_ratio", "The service's inbound error rate, when the page opened.")
@@ -77,6 +80,21 @@ def _switches(hub: Hub, scrape: Scrape) -> None:
         enforcers.add(labels | {"state": "enforcing"}, count.enforcing)
         enforcers.add(labels | {"state": "pending"}, count.pending)
         enforcers.add(labels | {"state": "unable"}, count.total - count.enforcing - count.pending)
+
+
+def _silences(hub: Hub, scrape: Scrape) -> None:
+    services = scrape.family("service_silenced", "1 for each service that a silence covers in full.")
+    switches = scrape.family("switch_silenced", "1 for each switch whose whole scope a silence covers.")
+    if not hub.silences.not_ended():
+        return
+    owners = hub.monitor.known_services() | {edge.owner for edge in hub.monitor.known_edges()}
+    owners |= {each.sender.owner for each in hub.senders.all()} | {each.service for each, _ in hub.roster.stopped()}
+    for owner in owners:
+        if hub.silences.silence_of(Scope(*owner)):
+            services.add(scrape.labels(owner), 1)
+    for switch in hub.switch_manager.live.values():
+        if hub.silences.silence_of(switch.scope):
+            switches.add({"switch_id": switch.id}, 1)
 
 
 def _enforcers(hub: Hub, scrape: Scrape) -> None:

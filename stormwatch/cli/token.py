@@ -6,9 +6,9 @@ from urllib.parse import quote
 import typer
 
 from stormwatch.cli.common import HubOption, JsonOption, ask_hub, errors, output, parse_duration, print_json
+from stormwatch.core.access_scope import AccessScope
 from stormwatch.core.policy import ANY
 from stormwatch.hub.auth.roles import Role
-from stormwatch.hub.auth.scopes import AccessScope
 from stormwatch.link.connection import DEFAULT_HUB
 
 _PATH = "/api/v1/tokens"

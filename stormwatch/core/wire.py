@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
+from stormwatch.core.access_scope import AccessScope
 from stormwatch.core.counts import Row
 from stormwatch.core.keys import Process, Service
 from stormwatch.core.policy import MAX_SWITCHES, Level, Mode
@@ -52,6 +53,7 @@ class Sender:
     pid: str = ""
     sees_spans: bool = True  # This is False for an agent that has found no tracer provider to join.
     addresses: str = ""  # For a proxy, each `host:port` by which its app reaches it, with spaces between them.
+    scope: AccessScope | None = None  # The scope of its token, if that has one. Only the hub sets this.
 
     @classmethod
     def new(cls, kind: str, host: str, owner: Service, **details: Any) -> "Sender":
@@ -75,6 +77,7 @@ class Sender:
         readers: dict[str, Any] = {part.name: read_name for part in fields(cls)} | {
             "shortfalls": _shortfalls,
             "sees_spans": bool,
+            "scope": lambda _: None,
         }
         return cls(**{name: read(document[name]) for name, read in readers.items() if name in document})
 

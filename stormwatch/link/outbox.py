@@ -1,8 +1,10 @@
 """Keeps numbered batches of counts until the hub has acknowledged them."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from stormwatch.core.counts import Row
@@ -63,8 +65,15 @@ def _post(connection: HubConnection, body: bytes) -> Acknowledgement:
     reply = connection.request("POST", COUNTS_PATH, body)
     if not isinstance(reply, dict) or not isinstance(reply.get("sequence"), int):
         raise HubError("The hub's reply to counts is not an acknowledgement.")
+    if isinstance(refusal := reply.get("refused"), str):
+        _warn_once(refusal)
     interval = reply.get("interval")
     return Acknowledgement(reply["sequence"], interval if isinstance(interval, int) else None)
+
+
+@lru_cache(maxsize=64)
+def _warn_once(refusal: str) -> None:
+    logging.getLogger("stormwatch").warning("stormwatch: %s", refusal)
 
 
 class BatchOutbox:

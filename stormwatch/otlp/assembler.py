@@ -43,19 +43,21 @@ class TraceAssembler:
         self._max_spans = max_spans
         self._spans = 0
         self._seen_until = 0  # The latest end of a span. A file can be cut while requests are running.
-        self._traces: OrderedDict[int, Trace] = OrderedDict()  # The trace that has been silent longest comes first.
+        self._traces: OrderedDict[object, Trace] = OrderedDict()  # The trace that has been silent longest comes first.
         self._with_pending: dict[Trace, None] = {}
 
-    def add(self, spans: Iterable[Span], now: float = 0.0) -> None:
+    def add(self, spans: Iterable[Span], now: float = 0.0, partition: int = 0) -> None:
+        """Take in spans. Those of different partitions never meet, even if they have the same trace id."""
         traces = self._traces
         for span in spans:
-            trace = traces.get(span.trace_id)
+            key = (partition, span.trace_id) if partition else span.trace_id
+            trace = traces.get(key)
             if trace is None:
-                trace = traces[span.trace_id] = Trace()
+                trace = traces[key] = Trace()
             elif span.span_id in trace.entries:
                 continue
             else:
-                traces.move_to_end(span.trace_id)
+                traces.move_to_end(key)
             if not trace.pending:
                 self._with_pending[trace] = None
             entry = trace.add(self._model_hosts.with_host(span) if span.library == VERCEL_AI_SDK else span, now)

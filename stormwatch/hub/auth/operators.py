@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from stormwatch.core.access_scope import AccessScope, is_within
 from stormwatch.core.keys import Service
 from stormwatch.core.policy import ANY, Scope
 from stormwatch.gateways.gateway import serves
 from stormwatch.hub.auth.roles import Permission
-from stormwatch.hub.auth.scopes import AccessScope, is_within
 from stormwatch.hub.errors import ForbiddenError
 from stormwatch.hub.switches.reach import some_of
 

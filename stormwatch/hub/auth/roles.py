@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from enum import Flag, StrEnum, auto
 from typing import NamedTuple
 
-from stormwatch.hub.auth.scopes import UNLIMITED, AccessScope
+from stormwatch.core.access_scope import UNLIMITED, AccessScope
 
 
 class Permission(Flag):

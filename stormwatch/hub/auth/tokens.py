@@ -14,8 +14,8 @@ from pathlib import Path
 import msgspec
 from sqlalchemy import Connection, select
 
+from stormwatch.core.access_scope import UNLIMITED, AccessScope
 from stormwatch.hub.auth.roles import Permission, Role, Token
-from stormwatch.hub.auth.scopes import UNLIMITED, AccessScope
 from stormwatch.hub.errors import BadRequestError, ConflictError, NotFoundError
 from stormwatch.hub.store import audit, schema
 from stormwatch.hub.store.atomic_file import atomic_file

@@ -15,8 +15,9 @@ from fastapi import FastAPI, HTTPException, Request
 from stormwatch.hub.auth.roles import Permission
 from stormwatch.hub.config.file import ConfigError
 from stormwatch.hub.config.settings import Settings, host_and_port
+from stormwatch.hub.errors import ForbiddenError
 from stormwatch.hub.routes.body import MAX_BODY_BYTES
-from stormwatch.hub.routes.callers import identify, require
+from stormwatch.hub.routes.callers import identify, reporting_limit, require
 from stormwatch.hub.routes.ingest_queue import MAX_WAIT_SECONDS, OVERLOADED
 from stormwatch.hub.routes.traces import TRACES_PATH
 from stormwatch.hub.server.connections import IDLE_SECONDS, REQUEST_SECONDS
@@ -53,13 +54,15 @@ class _TraceService(grpc.GenericRpcHandler):
     def _export(self, arrived: float, messages: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
         hub = self._app.state.hub
         try:
-            require(identify(_as_request(self._app, context)), Permission.SEND)
+            limit = reporting_limit(hub, require(identify(_as_request(self._app, context)), Permission.SEND))
             if time.monotonic() - arrived > MAX_WAIT_SECONDS:
                 hub.health.shed()
                 context.abort(grpc.StatusCode.UNAVAILABLE, OVERLOADED)  # Exporters retry after this code.
-            reply: bytes = hub.spans.take(decode_protobuf, _read_message(messages, context)).SerializeToString()
+            reply: bytes = hub.spans.take(decode_protobuf, _read_message(messages, context), limit).SerializeToString()
         except HTTPException as error:
             context.abort(_CODES[error.status_code], error.detail)
+        except ForbiddenError as error:
+            context.abort(grpc.StatusCode.PERMISSION_DENIED, str(error))
         except TooLargeError as error:
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
         except (ValueError, RecursionError) as error:

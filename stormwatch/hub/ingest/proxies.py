@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from stormwatch.core.access_scope import AccessScope
 from stormwatch.core.breakers import is_only_of_breakers
 from stormwatch.core.counts import Row, Source
 from stormwatch.core.keys import Fanout, Route
@@ -24,8 +25,9 @@ class ProxiedCallFilter:
         self._clock = clock
         self._refreshed_at = 0.0
         # For a service's name and an address of its proxy, the last time at which a proxy is taken to be there. The
-        # environment and the site are left out, because a Collector may add them to spans alone.
-        self._until: dict[tuple[str, str], float] = {}
+        # environment and the site are left out, because a Collector may add them to spans alone. A proxy speaks only
+        # for the services in its token's scope, so there is a time for each scope.
+        self._until: dict[tuple[str, str], dict[AccessScope | None, float]] = {}
 
     def without_proxied(self, delivery: Delivery, arrived_at: float) -> Delivery:
         # Spans come once a second, and a hub that has just started may only now have heard from their proxy.
@@ -47,14 +49,15 @@ class ProxiedCallFilter:
         until = self._until.get((edge.service, edge.target))
         if until is None or is_only_of_breakers(row.counters.sums):
             return False
-        return min(row.counters.first_second(row.second) + skew, self._clock()) <= until
+        at = min(row.counters.first_second(row.second) + skew, self._clock())
+        return any(at <= last and (scope is None or scope.includes(edge.owner)) for scope, last in until.items())
 
     def _refresh(self) -> None:
         now = self._refreshed_at = self._clock()
-        until: dict[tuple[str, str], float] = {}
+        until: dict[tuple[str, str], dict[AccessScope | None, float]] = {}
         for status in self._senders.all():
             last = (now if status.polls else status.heard_at) + (_LAST_SECONDS if status.exited else SILENT_SECONDS)
             for address in status.sender.addresses.split():
-                key = (status.sender.service, address)
-                until[key] = max(until.get(key, 0), last)
+                times = until.setdefault((status.sender.service, address), {})
+                times[status.sender.scope] = max(times.get(status.sender.scope, 0), last)
         self._until = until

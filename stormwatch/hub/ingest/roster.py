@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
+from stormwatch.core.access_scope import AccessScope
 from stormwatch.core.keys import Service
 from stormwatch.core.storms import DRILL_SITE
 from stormwatch.core.wire import Delivery
@@ -57,10 +58,12 @@ class ServiceRoster:
                 if known := self._entries.get(service):
                     known = self._heard(known, now)
                     self._entries[service] = replace(
-                        known, kind=sender.kind, host=sender.host, sender_owner=sender.owner
+                        known, kind=sender.kind, host=sender.host, sender_owner=sender.owner, sender_scope=sender.scope
                     )
                 elif service.site != DRILL_SITE and len(self._entries) < 2 * MAX_SERVICES:
-                    self._entries[service] = RosterEntry(service, now, sender.kind, sender.host, sender.owner, now)
+                    self._entries[service] = RosterEntry(
+                        service, now, sender.kind, sender.host, sender.owner, now, sender_scope=sender.scope
+                    )
 
     def tick(self) -> None:
         """Note which idle services still have a sender, and save the list if that is due."""
@@ -157,12 +160,12 @@ def _longest_silence(entry: RosterEntry) -> float:
 
 def _keys_of(entry: RosterEntry) -> tuple[object, object]:
     """The keys of the senders that would deliver this service's counts if it had any."""
-    return entry.service, _sender_key(entry.kind, entry.host, entry.sender_owner)
+    return entry.service, _sender_key(entry.kind, entry.host, entry.sender_owner, entry.sender_scope)
 
 
-def _sender_key(kind: str, host: str, owner: Service) -> object:
+def _sender_key(kind: str, host: str, owner: Service, scope: AccessScope | None) -> object:
     """A key that outlasts a sender's restart. A sender that takes its names from its input is known by its host."""
-    return kind, owner, "" if owner.service else host
+    return kind, owner, "" if owner.service else host, scope
 
 
 def _latest_by_key(statuses: Iterable[SenderStatus]) -> dict[object, float]:
@@ -170,7 +173,7 @@ def _latest_by_key(statuses: Iterable[SenderStatus]) -> dict[object, float]:
     heard: dict[object, float] = {}
     for status in sorted(statuses, key=lambda each: each.heard_at):
         sender = status.sender
-        heard[_sender_key(sender.kind, sender.host, sender.owner)] = status.heard_at
+        heard[_sender_key(sender.kind, sender.host, sender.owner, sender.scope)] = status.heard_at
         if sender.kind != "gateway":  # A gateway's driver may run on after the log that gives its counts is lost.
             heard[sender.owner] = status.heard_at
     return heard

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from stormwatch.core.wire import Batch, Delivery, Sender
+from stormwatch.hub.auth.reporting import ReportingLimit
 from stormwatch.hub.ingest.intake import Intake
 from stormwatch.hub.ingest.processes import ProcessTracker
 from stormwatch.hub.server.clock import HubClock
@@ -35,12 +36,14 @@ class SpanIntake:
         self._sequence = 0
         self._unsent: deque[Batch] = deque()
 
-    def take(self, decode: Callable[[bytes], DecodedSpans], body: bytes) -> ExportTraceServiceResponse:
+    def take(
+        self, decode: Callable[[bytes], DecodedSpans], body: bytes, limit: ReportingLimit | None = None
+    ) -> ExportTraceServiceResponse:
         """Decode one request and queue its spans. Any error from `decode` is passed on to the caller."""
         with self._decoding:
-            decoded = decode(body)
+            decoded = limit.spans(decode(body)) if limit else decode(body)
             with self._assembling:
-                self._assembler.add(decoded.spans, self._clock.steady())
+                self._assembler.add(decoded.spans, self._clock.steady(), limit.partition if limit else 0)
         self._health.count(records=len(decoded.spans), skipped=len(decoded.rejected))
         reply = ExportTraceServiceResponse()
         if decoded.rejected:

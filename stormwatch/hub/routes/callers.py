@@ -5,12 +5,13 @@ from typing import Annotated, NamedTuple
 
 from fastapi import Depends, HTTPException, Request
 
+from stormwatch.core.access_scope import UNLIMITED, AccessScope
 from stormwatch.core.wire import TOKEN_HEADER
 from stormwatch.detect.report import iso_time
 from stormwatch.hub.auth.local import is_loopback
 from stormwatch.hub.auth.operators import OperatorRights
+from stormwatch.hub.auth.reporting import ReportingLimit
 from stormwatch.hub.auth.roles import Permission, Token
-from stormwatch.hub.auth.scopes import UNLIMITED, AccessScope
 from stormwatch.hub.hub import Hub
 
 COOKIE = "stormwatch_session"
@@ -99,6 +100,12 @@ def require(caller: ApiCaller, permissions: Permission) -> ApiCaller:
 
 def rights_of(hub: Hub, caller: ApiCaller) -> OperatorRights:
     return OperatorRights(hub, caller.name or "", caller.scopes if Permission.OPERATE in caller.permissions else ())
+
+
+def reporting_limit(hub: Hub, caller: ApiCaller) -> ReportingLimit | None:
+    """The limit on what this caller may send, or None if it may report for every service."""
+    [scope] = caller.scopes  # Only a person has several, and a person may not send.
+    return None if scope.is_unlimited else ReportingLimit(caller.name or "", scope, hub.health)
 
 
 async def _operator(request: Request) -> str:

@@ -1,6 +1,7 @@
 """Receives deliveries of counts from agents, tailers and gateways."""
 
 import asyncio
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -8,10 +9,11 @@ import anyio
 from fastapi import APIRouter, HTTPException, Request, Response
 
 from stormwatch.core.wire import COUNTS_PATH, Delivery, decode_delivery
+from stormwatch.hub.auth.reporting import ReportingLimit
 from stormwatch.hub.auth.roles import Permission
 from stormwatch.hub.hub import Hub
 from stormwatch.hub.routes.body import decompress
-from stormwatch.hub.routes.callers import identify, require
+from stormwatch.hub.routes.callers import identify, reporting_limit, require
 from stormwatch.hub.routes.common import media_type
 from stormwatch.hub.routes.ingest_queue import IngestQueue
 from stormwatch.hub.store.database import StoreError
@@ -20,6 +22,7 @@ MAX_DELIVERY_BYTES = 16 << 20
 
 _GATHER_SECONDS = 0.1  # A busy hub waits this long before a commit, so that many deliveries can share it.
 _BYTES_AT_ONCE = 2 << 20
+_MAX_REFUSAL = 1000  # An agent reads only a short reply.
 
 router = APIRouter()
 
@@ -32,6 +35,8 @@ class _PendingDelivery:
     body: bytes
     at: float
     token_name: str | None
+    limit: ReportingLimit | None = None
+    refusal: str = ""  # Why some of its rows were left out.
     outcome: int | Exception | None = None
 
 
@@ -74,7 +79,10 @@ class DeliveryBatcher:
             try:
                 body = decompress(pending.request, pending.body, MAX_DELIVERY_BYTES)
                 size += len(body)
-                decoded[pending] = decode_delivery(body)
+                delivery = decode_delivery(body)
+                if pending.limit:
+                    delivery, pending.refusal = pending.limit.delivery(delivery)
+                decoded[pending] = delivery
             except ValueError as error:
                 pending.outcome = HTTPException(400, f"These counts cannot be read: {error}.")
             except Exception as error:
@@ -107,6 +115,9 @@ async def take_counts(request: Request) -> Response:
         raise HTTPException(415, "Send counts as application/json.")
     batcher: DeliveryBatcher = request.app.state.batcher
     arrived_at = request.app.state.hub.clock()
+    limit = reporting_limit(request.app.state.hub, caller)
     async with batcher.queue.admit(request, MAX_DELIVERY_BYTES) as body:
-        sequence = await batcher.commit(_PendingDelivery(request, body, arrived_at, caller.name))
-    return Response(b'{"sequence":%d}' % sequence, media_type="application/json")
+        pending = _PendingDelivery(request, body, arrived_at, caller.name, limit)
+        sequence = await batcher.commit(pending)
+    refused = b',"refused":%s' % json.dumps(pending.refusal[:_MAX_REFUSAL]).encode() if pending.refusal else b""
+    return Response(b'{"sequence":%d%s}' % (sequence, refused), media_type="application/json")

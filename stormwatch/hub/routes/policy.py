@@ -12,7 +12,7 @@ from fastapi.responses import JSONResponse
 from stormwatch.core.wire import ENFORCER_HEADER, POLICY_PATH, Sender
 from stormwatch.hub.auth.roles import Permission
 from stormwatch.hub.hub import Hub
-from stormwatch.hub.routes.callers import identify, require
+from stormwatch.hub.routes.callers import identify, reporting_limit, require
 
 MAX_WAIT = 60
 
@@ -70,6 +70,8 @@ async def policy(request: Request, wait: Annotated[float, Query(ge=0, allow_inf_
     caller = identify(request)
     sender = _enforcer(request)
     require(caller, Permission.SEND if sender else Permission.SEND | Permission.READ)
+    if sender and (limit := reporting_limit(hub, caller)):
+        sender = limit.sender(sender)
     # Proxies that compress a reply weaken its ETag.
     their_version = request.headers.get("if-none-match", "").removeprefix("W/").strip('"')[:64]
     waiters.attach()  # This comes before the version is read, so that no change can be missed in between.

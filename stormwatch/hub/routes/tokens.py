@@ -4,10 +4,10 @@ import msgspec
 from fastapi import APIRouter
 from fastapi.responses import JSONResponse
 
+from stormwatch.core.access_scope import AccessScope
 from stormwatch.core.policy import ANY
 from stormwatch.detect.report import Document, iso_time
 from stormwatch.hub.auth.roles import Role, Token
-from stormwatch.hub.auth.scopes import AccessScope
 from stormwatch.hub.errors import BadRequestError
 from stormwatch.hub.hub import Hub
 from stormwatch.hub.routes.body import SmallBody, parse

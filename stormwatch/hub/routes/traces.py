@@ -5,7 +5,9 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from google.protobuf.json_format import MessageToJson
 from google.protobuf.message import Message
 
+from stormwatch.hub.auth.roles import Permission
 from stormwatch.hub.routes.body import decompress
+from stormwatch.hub.routes.callers import identify, reporting_limit, require
 from stormwatch.hub.routes.common import TheHub, media_type
 from stormwatch.otlp.from_json import decode_json_request
 from stormwatch.otlp.from_protobuf import decode_protobuf
@@ -23,10 +25,11 @@ async def take_traces(request: Request, hub: TheHub) -> Response:
     if media_type(request) not in (_JSON, _PROTOBUF):
         raise HTTPException(415, f"Send OTLP as {_PROTOBUF} or {_JSON}.")
     decode = decode_protobuf if media_type(request) == _PROTOBUF else decode_json_request
+    limit = reporting_limit(hub, require(identify(request), Permission.SEND))
 
     def take(body: bytes) -> Message:
         try:
-            return hub.spans.take(decode, decompress(request, body))
+            return hub.spans.take(decode, decompress(request, body), limit)
         except TooLargeError as error:
             raise HTTPException(413, str(error)) from error
         except (ValueError, RecursionError) as error:

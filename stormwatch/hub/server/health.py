@@ -32,7 +32,7 @@ class HubHealth:
     """Counters of the hub's own work, and warnings for the UI and the log.
 
     A *trouble* is an overload or a database fault, and is shown for 15 seconds after it last happened. A *limit* is a
-    cap on names that has been reached, and is shown for 10 minutes.
+    cap on names or a token's scope that has been reached, and is shown for 10 minutes.
     """
 
     def __init__(self, clock: Callable[[], float]) -> None:
@@ -83,6 +83,10 @@ class HubHealth:
             f"{LIMITED_PLACES[where]} has reached a limit on names, most recently for the service {service!r}. "
             "Busy and failing names take the places of idle ones, and the rest are counted under `other`.",
         )
+
+    def out_of_scope(self, token_name: str, refusal: str) -> None:
+        """Record that a token sent data for a service outside its scope."""
+        self._limit(f"scope of {token_name}", refusal)
 
     def metrics_full(self, limit: int) -> None:
         self._limit("metrics", f"/metrics has reached its limit of {limit:,} edges, so it omits the least busy.")

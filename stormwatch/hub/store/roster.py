@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import msgspec
 from sqlalchemy import Connection, bindparam, select
 
+from stormwatch.core.access_scope import AccessScope
 from stormwatch.core.keys import Service
 from stormwatch.hub.store import schema
 from stormwatch.hub.store.database import put
@@ -24,6 +25,7 @@ class RosterEntry:
     sender_owner: Service
     resumed_at: float = 0  # When its latest pause ended.
     pauses: tuple[float, ...] = ()  # The lengths of the latest silences after which it came back.
+    sender_scope: AccessScope | None = None  # The scope of that sender's token.
 
 
 def load(connection: Connection) -> list[RosterEntry]:

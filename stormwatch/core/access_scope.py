@@ -1,5 +1,6 @@
 """Defines the services that a token or a person is limited to, and decides what lies inside that limit."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -32,6 +33,12 @@ class AccessScope:
     @property
     def is_unlimited(self) -> bool:
         return ANY in self.environments and ANY in self.services
+
+    @property
+    def partition(self) -> int:
+        """A number that is the same for equal scopes. The hub keeps the ids that each scope sends apart by it."""
+        patterns = sorted(set(self.environments)), sorted(set(self.services))
+        return int.from_bytes(hashlib.sha256(repr(patterns).encode()).digest()[:8])
 
     def includes(self, asked: Scope | Service) -> bool:
         """Whether this holds all that `asked` covers, including services that have not reported yet."""

@@ -18,12 +18,14 @@ def silence_sentence(silence: Mapping[str, Any]) -> str:
     return f"{silence['ended_by']} ended it at {end}." if silence["ended_by"] else f"It ended at {end}."
 
 
+def acknowledgement_sentence(storm: Mapping[str, Any]) -> str:
+    note = f": {storm['acknowledgement_note']}" if storm["acknowledgement_note"] else "."
+    return f"{storm['acknowledged_by']} acknowledged it at {utc(storm['acknowledged_at'])}{note}"
+
+
 def handling_sentences(storm: Mapping[str, Any]) -> list[str]:
     """Say who has acknowledged a storm, and who has silenced it. `storm` is its report in the status."""
-    sentences = []
-    if actor := storm.get("acknowledged_by"):
-        note = storm["acknowledgement_note"]
-        sentences.append(f"{actor} acknowledged it at {utc(storm['acknowledged_at'])}" + (f": {note}" if note else "."))
+    sentences = [acknowledgement_sentence(storm)] if storm.get("acknowledged_by") else []
     if silence := storm.get("silence"):
         until = "" if storm["ended_at"] else f" until {utc(silence['ends_at'])}"
         sentences.append(f"{silence['actor']} silenced its pages{until}: {silence['reason']}")

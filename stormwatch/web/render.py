@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from stormwatch.core import phrases, switch_phrases
+from stormwatch.core import phrases, silence_phrases, switch_phrases
 from stormwatch.core.keys import Edge
 from stormwatch.core.page_delivery import undelivered_sentences
 from stormwatch.web.assets import version_of
@@ -59,6 +59,8 @@ _FILTERS = (
     *(phrases.edge_name, phrases.explanation, phrases.headline, phrases.signal),
     *(phrases.number, phrases.percent, phrases.plural, phrases.times),
     *(switch_phrases.duration, switch_phrases.level_name, switch_phrases.scope_name, switch_phrases.state_sentence),
+    *(switch_phrases.enforced_sentence, switch_phrases.is_enforced, switch_phrases.utc),
+    *(silence_phrases.acknowledgement_sentence, silence_phrases.handling_sentences, silence_phrases.silence_sentence),
     *(switch_phrases.level_title, command, edge_query, seconds_of, standing_of, version_of, with_commands),
 )
 
@@ -68,7 +70,6 @@ def _environment(**options: Any) -> Environment:
     environment = Environment(loader=loader, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, **options)
     environment.filters |= {function.__name__: function for function in _FILTERS}
     environment.filters["undelivered_sentences"] = undelivered_sentences
-    environment.filters["utc"] = lambda iso: iso.replace("T", " ").replace("Z", " UTC")
     return environment
 
 

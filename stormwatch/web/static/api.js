@@ -19,6 +19,24 @@ async function post(path, body = {}) {
   return answer;
 }
 
+// A start is typed in UTC. The hint beside it gives the same moment on the user's own clock, so that a slip shows.
+const startOf = (input) => (input?.value ? { starts_at: `${input.value}Z` } : {});
+
+function showStartHint(input) {
+  const hint = input.parentElement.querySelector("[data-start-hint]");
+  hint.dataset.startHint ||= hint.textContent;
+  const own = new Date(`${input.value}Z`).toLocaleString([], { dateStyle: "medium", timeStyle: "long" });
+  hint.textContent = input.value ? `On your clock, that is ${own}.` : hint.dataset.startHint;
+}
+
+document.addEventListener("input", ({ target }) => target.name === "start" && showStartHint(target));
+
+function clearStart(input) {
+  if (!input) return;
+  input.value = "";
+  showStartHint(input);
+}
+
 const signInAddress = () => new URL(`sign-in?${new URLSearchParams({ next: location.pathname + location.search })}`, root);
 for (const link of document.querySelectorAll("[data-sign-in]")) link.href = signInAddress();
 

@@ -2,13 +2,14 @@
 const form = byId("flip-form");
 
 function readRequest() {
-  const { level, reason, seconds, share, status } = form.elements;
+  const { level, reason, seconds, share, status, start } = form.elements;
   const parts = [...form.querySelectorAll("[data-scope]")];
   return {
     level: level.value,
     scope: Object.fromEntries(parts.map((input) => [input.dataset.scope, input.value.trim()])),
     reason: reason.value,
     seconds: Number(seconds.value),
+    ...startOf(start),
     ...(level.value === "shed" && { share: share.value / 100, status: Number(status.value) }),
   };
 }
@@ -98,7 +99,8 @@ function confirmationWord(request, preview) {
 
 async function askToConfirm() {
   const request = readRequest();
-  const title = `${levelTitle()} for ${form.elements.seconds.selectedOptions[0].text}?`;
+  const from = request.starts_at ? `, from ${request.starts_at.replace("T", " ").replace("Z", " UTC")}` : "";
+  const title = `${levelTitle()} for ${form.elements.seconds.selectedOptions[0].text}${from}?`;
   let preview;
   try {
     preview = await post("api/v1/switches/preview", request);
@@ -107,6 +109,7 @@ async function askToConfirm() {
   }
   const [word, why] = confirmationWord(request, preview);
   byId("confirm-title").textContent = title;
+  byId("confirm-button").textContent = from ? "Schedule it" : "Turn it on";
   byId("confirm-scope").textContent = `For ${preview.scope_name}.`;
   showPreview(byId("confirm-preview"), preview);
   byId("confirm-ask").textContent = `${why} Type “${word}” to go on.`;
@@ -129,6 +132,7 @@ async function flip(request) {
     const made = await post("api/v1/switches", request);
     byId("confirm").close();
     byId("flip").open = edited = false;
+    clearStart(form.elements.start);
     await refresh();
     // If the user changed the scope, the new switch may not be shown on this page.
     if (byId(`switch-${made.id}`)) byId(`switch-${made.id}`).focus();

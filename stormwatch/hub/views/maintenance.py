@@ -1,0 +1,55 @@
+"""Gathers what the pages show of silences, acknowledgements and scheduled switches."""
+
+from dataclasses import asdict
+
+from stormwatch.core.keys import Edge
+from stormwatch.core.policy import ANY, Level, Scope
+from stormwatch.detect.report import Document, iso_time, storm_report
+from stormwatch.hub.auth.operators import OperatorRights
+from stormwatch.hub.hub import Hub
+from stormwatch.hub.silences.report import silence_reports
+from stormwatch.hub.silences.silence import Silence, SilenceState, scope_of
+from stormwatch.hub.switches.report import switch_report
+
+_INCIDENTS_SHOWN = 3
+
+
+def notices(hub: Hub) -> Document:
+    """What every page says at its top: who has which incident, and what is silenced."""
+    now = hub.clock()
+    incidents = {storm.incident_id: storm for storm in reversed(hub.monitor.open_storms()) if storm.acknowledgement}
+    active = [each for each in hub.silences.not_ended() if each.state(now) is SilenceState.ACTIVE]
+    return {
+        "acknowledged": [storm_report(storm) for storm in list(incidents.values())[:_INCIDENTS_SHOWN]],
+        "silences": [{"scope": asdict(each.scope), "ends_at": iso_time(each.ends_at)} for each in active],
+    }
+
+
+def maintenance(hub: Hub, rights: OperatorRights) -> Document:
+    switches = (hub.switch_manager.scheduled | hub.switch_manager.live).values()
+    return {
+        "silences": _silences(hub, rights, hub.silences.not_ended()),
+        "switches": [switch_report(hub, each) | {"may_change": rights.may(each.scope)} for each in switches],
+        "scope": asdict(Scope()),
+        "offer": {"level": Level.NO_RETRIES.value, "scope": asdict(Scope()), "reason": "", "drill": False},
+        "shown_here": ["silences"],
+    }
+
+
+def handling(hub: Hub, rights: OperatorRights, edge: Edge, storm_id: str | None) -> Document:
+    """What the page of an edge or a storm shows and offers, apart from the switches that are on."""
+    storm = hub.monitor.storm(storm_id) if storm_id else None
+    scope = scope_of(storm) if storm else Scope(*edge.owner, edge.target or ANY, edge.model or ANY)
+    may_handle = rights.may(edge.owner) and (storm is None or storm.is_open)
+    scheduled = [each for each in hub.switch_manager.scheduled.values() if each.scope.covers(edge)]
+    return {
+        "silences": _silences(hub, rights, [each for each in hub.silences.not_ended() if each.covers(scope)]),
+        "silence_scope": asdict(scope) if may_handle else None,
+        "may_acknowledge": may_handle and storm is not None,
+        "scheduled": [switch_report(hub, each) | {"may_change": rights.may(each.scope)} for each in scheduled],
+        "shown_here": ["silences", *([storm.incident_id] if storm and storm.acknowledgement else [])],
+    }
+
+
+def _silences(hub: Hub, rights: OperatorRights, silences: list[Silence]) -> list[Document]:
+    return [each | {"may_end": rights.may(Scope(**each["scope"]))} for each in silence_reports(hub, silences)]

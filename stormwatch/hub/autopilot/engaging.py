@@ -108,12 +108,12 @@ def replace_expired(situation: Situation, expired: Switch) -> Iterator[Autopilot
 
 def within_cap(situation: Situation, actions: Sequence[AutopilotAction]) -> Iterator[AutopilotAction]:
     """Yield the actions, but stand by in place of each new switch that is past the cap or repeats another."""
-    scopes = [switch.scope for switch in situation.own]
-    most, added = situation.config.max_switches, set()
+    most = situation.config.max_switches
+    added: set[Scope] = set()
     for action in actions:
         if action.switch is None or action.switch.id:
             yield action
-        elif len(scopes) + len(added) >= most:
+        elif len(situation.own) + len(added) >= most:
             yield _stand_by(
                 "cap", f"it already has as many switches as max_switches allows, which is {most}.", action.storms
             )

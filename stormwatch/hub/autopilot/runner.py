@@ -138,7 +138,7 @@ class Autopilot:
         if (as_of := (since, live.keys())) != self._ended_as_of:
             with self._database.reading() as connection:
                 stored = stored_switches.during(connection, (since or self._clock()) - engaging.REMEMBERED_SECONDS)
-            self._ended, self._ended_as_of = [each for each in stored if each.id not in live], as_of
+            self._ended, self._ended_as_of = [each for each in stored if each.ended_at and each.has_started], as_of
         return self._ended
 
     def _carry_out(self, actions: Sequence[AutopilotAction], seen: Mapping[str, Switch]) -> None:

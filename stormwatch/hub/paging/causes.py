@@ -9,7 +9,7 @@ from stormwatch.core.keys import Edge, Service
 from stormwatch.core.notes import NoteCode
 from stormwatch.core.phrases import drill_mark, edge_name, explanation, headline, times
 from stormwatch.core.policy import Scope
-from stormwatch.core.storms import Severity, Storm, StormState
+from stormwatch.core.storms import AutopilotNote, Severity, Storm, StormState
 from stormwatch.core.switch_phrases import duration, level_title
 from stormwatch.detect.report import Document, iso_time, shares, storm_report, switch_subject
 from stormwatch.detect.storms.tracker import ENDING_SECONDS
@@ -27,6 +27,7 @@ _UPDATE_EVERY = 20
 _MOST_UPDATES = 10
 _LARGE_SHARE = 0.1
 _SENDERS_IN_SUMMARY = 4
+_CHANGES_TOLD = 3
 
 
 class PageCause(NamedTuple):
@@ -76,7 +77,8 @@ def of_switches(
     for switch in switches:
         page_id = f"switch-{switch.id}"
         was_paged = paged.pop(page_id, None)
-        if switch.state is SwitchState.RELEASING or _lasts(switch, now):
+        is_trial = switch.autopilot and switch.autopilot.on_trial  # Its storm's own page is still open.
+        if switch.state is SwitchState.RELEASING or is_trial or _lasts(switch, now):
             continue
         successors = [other for other in lasting if other.level.strictness >= switch.level.strictness]
         holds_back = was_paged or manager.is_refusing(switch)
@@ -129,6 +131,9 @@ def new_page(cause: PageCause, rules: Rules, now: float) -> Page:
         if storm.incident and len(storm.incident.senders) > 1:
             summary += f". Largest senders: {shares(storm.incident.senders[:_SENDERS_IN_SUMMARY])}"
         sentences = [f"It began at {report['started_at']}.", storm.latest.note]
+        if done := [note.text for note in _autopilot_changes(cause)]:
+            sentences += done[-_CHANGES_TOLD:]
+            brief = (*brief[:2], done[-1])
         if storm.standing:
             sentences.append("It has been mild for an hour, so it is now only a warning.")
         sentences += explanation([report, *map(storm_report, cause.storms[1:])])
@@ -235,7 +240,14 @@ def _facts(cause: PageCause) -> tuple[str, ...]:
     facts = [f"storming:{each.service}" for each in senders if each.service in storming and each.share >= _LARGE_SHARE]
     if senders and (len(senders) == 1 or senders[0].share - senders[1].share >= _LARGE_SHARE):
         facts.append(f"largest:{senders[0].service}")
+    facts += [f"autopilot:{note.at}" for note in _autopilot_changes(cause)[-1:]]
     return (*facts, "switch" if incident.switches else "no_switch")
+
+
+def _autopilot_changes(cause: PageCause) -> list[AutopilotNote]:
+    """What the autopilot has done to switches in this incident, oldest first."""
+    notes = dict.fromkeys(note for storm in cause.storms for note in storm.autopilot if note.switch_id)
+    return sorted(notes, key=lambda note: note.at)
 
 
 def ending_of(

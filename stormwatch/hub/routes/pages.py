@@ -9,6 +9,7 @@ from stormwatch.core.keys import Edge, clean_name
 from stormwatch.core.page_delivery import FAILING_RECEIVER_REMEDY, failing_receiver_sentence
 from stormwatch.detect.report import Document, storm_report
 from stormwatch.hub.auth.roles import Permission
+from stormwatch.hub.autopilot.report import autopilot_report
 from stormwatch.hub.routes.callers import Reader
 from stormwatch.hub.routes.common import TheHub, TheStorm, page
 from stormwatch.hub.views.connect import snippets
@@ -47,6 +48,8 @@ class _Viewer:
         shared = {
             "visitor": self.caller,
             "may_operate": Permission.OPERATE in self.caller.permissions,
+            "may_pause": Permission.MANAGE in self.caller.permissions,
+            "autopilot": autopilot_report(self.hub),
             "here": self.request.url.path.lstrip("/"),
             "snippets": snippets(address, params.get("service", "")),
             "params": params,

@@ -63,6 +63,7 @@ def switch_report(hub: Hub, switch: Switch) -> Document:
         "scope": asdict(switch.scope),
         "share": switch.share if switch.level is Level.SHED else None,
         "status": switch.status if switch.level is Level.SHED else None,
+        "share_of_calls": switch.share_of_calls,
         "reason": switch.reason,
         "actor": switch.actor,
         "state": switch.state.value,

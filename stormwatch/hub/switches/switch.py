@@ -72,7 +72,6 @@ class AutopilotState:
     on_trial: bool = False  # The autopilot has not yet decided whether to keep it.
     widened_after: float = 0  # It has had its present share since this many seconds after it was set.
     call_seconds: float = 0  # How long a call took just before it was set.
-    helped: bool = False
     releases: int = 0  # How often the autopilot has begun to release a cut of this storm.
     undone_as: str = ""  # If the autopilot undid it: "hurts", "unclear" or "withdrawn".
     lost_in_trial: float = 0  # The share of calls that got no answer just before it was undone.

@@ -36,6 +36,9 @@ def summary(hub: Hub, storm: Document) -> Document:
     switches = switches_during(hub, set(map(edge_of, storms)), start, closed)
     events = [event for course in courses for event in _storm_events(course, named=len(courses) > 1)]
     events += _delivery_events(storms)
+    # What the autopilot did to a switch is in the audit log. These are the times when it did nothing, and why.
+    notes = (note for each in storms for note in each["autopilot"] if not note["switch_id"])
+    events += dict.fromkeys((note["at"], note["text"]) for note in notes)
     events += map(_switch_event, changes_to(hub, switches))
     return {
         "storm": storm,
@@ -100,5 +103,6 @@ def _delivery_events(storms: list[Document]) -> list[tuple[str, str]]:
 
 
 def _switch_event(entry: Document) -> tuple[str, str]:
-    scope = f" for {scope_name(entry['detail']['scope'])}" if entry["action"] == "switch_set" else ""
+    is_new = entry["action"] in ("switch_set", "switch_tried")
+    scope = f" for {scope_name(entry['detail']['scope'])}" if is_new else ""
     return entry["at"], f"{entry['actor']}: {entry['what']}{scope}. {entry['reason']}".strip()

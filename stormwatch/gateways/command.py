@@ -7,7 +7,9 @@ from collections.abc import Sequence
 import msgspec
 
 from stormwatch.core.counts import Row
+from stormwatch.core.keys import Edge
 from stormwatch.core.policy import FORMAT
+from stormwatch.core.retry_layers import CallSite
 from stormwatch.core.wire import Shortfall
 from stormwatch.gateways.gateway import GatewayError, GatewayIdentity, SwitchStep
 from stormwatch.gateways.programs import run
@@ -48,6 +50,9 @@ class CommandGateway:
 
     def count(self, now: float) -> list[Row]:
         return []
+
+    def call_sites(self) -> dict[Edge, list[CallSite]]:
+        return {}
 
     def _run(self, steps: Sequence[SwitchStep]) -> list[Shortfall]:
         switches = [{**step.rule.terms_document(), "released": step.released} for step in steps]

@@ -7,12 +7,14 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from stormwatch.core.counts import Row
 from stormwatch.core.keys import Service, clean_name
 from stormwatch.core.policy import Mode, Policy
+from stormwatch.core.retry_layers import encode_layers
 from stormwatch.core.wire import MAX_SHORTFALLS, Sender, Shortfall
 from stormwatch.gateways import abilities
 from stormwatch.gateways.gateway import Gateway, GatewayError, SwitchStep, serves
@@ -24,6 +26,8 @@ logger = logging.getLogger("stormwatch.gateway")
 
 _CHECK_SECONDS = 1.0
 _FIRST_POLICY_SECONDS = 4.0
+_REREAD_SECONDS = 300.0  # A mesh's config can be megabytes, so its retry settings are seldom read.
+_AFTER_FAILURE_SECONDS = 10.0
 
 
 class GatewayEnforcer:
@@ -36,12 +40,13 @@ class GatewayEnforcer:
         self._lock = threading.Lock()
         self._policy = _load(saved)
         self._in_force: list[SwitchStep] | None = None
+        self._layers, self._reread_at = "", 0.0
         self.sender = Sender.new("gateway", socket.gethostname(), owner, mode=Mode.ENFORCE, gateway=gateway.kind)
 
     def run(self, address: HubAddress, stop: threading.Event) -> None:
         """Enforce until `stop` is set. The switch then stays in force, so that a restart cannot release a storm."""
         poller = _GatewayPolicyPoller(address, lambda: self.sender, self.take)
-        exporter = CountsExporter(address, lambda: self.sender, self._count)
+        exporter = CountsExporter(address, lambda: self.sender, self._count, layers=self._read_layers)
         try:
             poller.wait_for_first_try(_FIRST_POLICY_SECONDS)
             while not stop.is_set():
@@ -98,6 +103,13 @@ class GatewayEnforcer:
             logger.info("In force: %s.", ", ".join(map(_describe, steps)) or "no switch")
         self._in_force = steps
         return _merged(shortfalls)
+
+    def _read_layers(self) -> str:
+        if (now := time.monotonic()) >= self._reread_at:
+            self._reread_at = now + _AFTER_FAILURE_SECONDS
+            with suppress(GatewayError):  # `check` reports a gateway that cannot be reached.
+                self._layers, self._reread_at = encode_layers(self._gateway.call_sites()), now + _REREAD_SECONDS
+        return self._layers
 
     def _count(self) -> list[Row]:
         try:

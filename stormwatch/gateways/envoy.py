@@ -11,9 +11,11 @@ from stormwatch.core.addresses import target_of
 from stormwatch.core.counts import CountsBuffer, Row, Source
 from stormwatch.core.keys import Edge, Route
 from stormwatch.core.policy import ANY
+from stormwatch.core.retry_layers import CallSite
 from stormwatch.core.wire import Shortfall
 from stormwatch.gateways.counter_deltas import Counter, spread, sums_of
 from stormwatch.gateways.gateway import PARTS, GatewayError, GatewayIdentity, SwitchStep
+from stormwatch.gateways.retry_settings import envoy_call_sites
 
 # The earlier value of each key is stored in Envoy, under this prefix. Any later process can then restore it, and a
 # restart of Envoy forgets the change and the earlier value together.
@@ -101,6 +103,14 @@ class EnvoyGateway:
                 for second, counted in spread(sums_of(series_key, risen), earlier[0], now):
                     self._counts.at(second, series_key).add_all(counted)
         return self._counts.drain()
+
+    def call_sites(self) -> dict[Edge, list[CallSite]]:
+        sites = envoy_call_sites(self._ask("GET", "/config_dump").json())
+        return {
+            self._identity.edge(each.counted_as): list(sites[each.name])
+            for each in self._clusters()
+            if each.name in sites
+        }
 
     def _runtime_keys(
         self, steps: Sequence[SwitchStep], clusters: Sequence[_EnvoyCluster]

@@ -8,6 +8,7 @@ from stormwatch.core.counts import Row
 from stormwatch.core.errors import ExplainedError
 from stormwatch.core.keys import Edge, Service
 from stormwatch.core.policy import ANY, TIGHT_RETRIES_PER_SUCCESS, Level, Scope, SwitchRule
+from stormwatch.core.retry_layers import CallSite
 from stormwatch.core.semantics.edges import target_of_upstream
 from stormwatch.core.wire import Shortfall
 
@@ -77,6 +78,9 @@ class Gateway(Protocol):
 
     def count(self, now: float) -> list[Row]:
         """Return the counts since the last call, or raise GatewayError."""
+
+    def call_sites(self) -> Mapping[Edge, Sequence[CallSite]]:
+        """Return the gateway's own retry settings for each upstream, as with no switch on, or raise GatewayError."""
 
 
 def serves(owner: Service, scope: Scope) -> bool:

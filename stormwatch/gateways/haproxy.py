@@ -8,12 +8,16 @@ import re
 import socket
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 
 from stormwatch.core.counts import Row
+from stormwatch.core.keys import Edge
+from stormwatch.core.retry_layers import CallSite
 from stormwatch.core.wire import Shortfall
 from stormwatch.gateways.gateway import GatewayError, GatewayIdentity, SwitchStep
 from stormwatch.gateways.names import literal, request_pattern
 from stormwatch.gateways.refusals import RefusalCounter, RefusalKind
+from stormwatch.gateways.retry_settings import haproxy_call_sites, unreadable
 
 STATUSES = (403, 429, 503)
 """HAProxy cannot take a status from a variable, so the shipped config has a line for each of these."""
@@ -43,8 +47,7 @@ class HAProxyGateway:
         names = _MAP.findall(self._ask("show map"))
         if not names:
             raise GatewayError("HAProxy uses no stormwatch.map. Paste exporters/haproxy/switch.cfg into its backends.")
-        backends = self._ask("show backend").splitlines()[1:] if steps else []
-        backends = [name for name in backends if name and name not in ("stormwatch", "MASTER")]
+        backends = self._backends() if steps else []
         entries = list(self._entries(steps, backends))
         for name in names:
             if self._read(name) != entries:
@@ -68,6 +71,21 @@ class HAProxyGateway:
                 stopped, backend, path, agent = [*text.split(" ", 3), "", ""][:4]
                 self._refusals.add(int(now), RefusalKind(stopped), backend, path, agent, amount)
         return self._refusals.drain()
+
+    def call_sites(self) -> dict[Edge, list[CallSite]]:
+        """The runtime API does not show `retries`, so they are known only if this process can read the config files."""
+        named = re.findall(r"(?m)^HAPROXY_CFGFILES=(.+)", self._ask("show env HAPROXY_CFGFILES"))
+        try:
+            sites = haproxy_call_sites(
+                "\n".join(Path(name).read_text("latin-1") for each in named for name in each.split(";"))
+            )
+        except OSError:
+            sites = {}
+        return {self._identity.edge(name): [sites.get(name) or unreadable("HAProxy")] for name in self._backends()}
+
+    def _backends(self) -> list[str]:
+        names = self._ask("show backend").splitlines()[1:]
+        return [name for name in names if name and name not in ("stormwatch", "MASTER")]
 
     def _entries(self, steps: Sequence[SwitchStep], backends: Sequence[str]) -> Iterator[str]:
         """Yield the lines of the map. The first line that matches a request wins, so the strictest come first."""

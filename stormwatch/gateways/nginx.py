@@ -13,11 +13,14 @@ import httpx
 
 from stormwatch.core.addresses import target_of
 from stormwatch.core.counts import Row
+from stormwatch.core.keys import Edge
+from stormwatch.core.retry_layers import CallSite
 from stormwatch.core.wire import Shortfall
 from stormwatch.gateways import nginx_config
 from stormwatch.gateways.gateway import GatewayError, GatewayIdentity, SwitchStep
 from stormwatch.gateways.programs import run
 from stormwatch.gateways.refusals import RefusalCounter, RefusalKind
+from stormwatch.gateways.retry_settings import nginx_call_site
 
 READ_BACK = "http://127.0.0.1:9311"
 
@@ -69,6 +72,19 @@ class NginxGateway:
             for second, stopped, upstream, path, agent in _LOG_LINE.findall(lines.decode(errors="replace")):
                 self._refusals.add(int(second), RefusalKind(stopped), upstream, path, agent)
         return self._refusals.drain()
+
+    def call_sites(self) -> dict[Edge, list[CallSite]]:
+        _, *parts = re.split(r"(?m)^# configuration file (.*):$", run([*self._command, "-T"]))
+        files = {
+            Path(name).resolve(): nginx_config.original(text)
+            for name, text in zip(parts[::2], parts[1::2], strict=True)
+        }
+        config = "\n".join(files.values())
+        return {
+            self._identity.edge(path.stem): [nginx_call_site(path.stem, text, config)]
+            for path, text in files.items()
+            if path.parent == self._folder / "upstreams"
+        }
 
     def _enforce(self, steps: Sequence[SwitchStep]) -> list[Shortfall]:
         paths = [path for path in sorted(self._folder.glob("upstreams/*.conf")) if _PLAIN_NAME.fullmatch(path.stem)]

@@ -23,6 +23,9 @@ class Remembering:
     def __init__(self):
         self.held, self.away, self.refuses = None, False, False
 
+    def call_sites(self):
+        return {}
+
     def enforce(self, measures):
         if self.away or (self.refuses and measures):
             raise GatewayError("Cannot reach\nnginx.")

@@ -27,14 +27,14 @@ def layers_of(edge: Edge, counters: CounterSet) -> Chain:
     """Return the layers that retry on one edge, outermost first."""
     if not counters[sums.RETRIES]:
         return without_retries(edge)
-    client, loop = _most_attempts(counters, sums.CLIENT_LAYER), _most_attempts(counters, sums.LOOP_LAYER)
+    client, loop = most_attempts(counters, sums.CLIENT_LAYER), most_attempts(counters, sums.LOOP_LAYER)
     if client == loop == 1 and not counters[sums.QUEUE_LAYER.names[0]]:  # A log shows retries, but not their layers.
-        client = _most_attempts(counters, sums.RETRY_ORDINAL)
+        client = most_attempts(counters, sums.RETRY_ORDINAL)
     successes = counters[sums.ATTEMPTS] - counters[sums.FAILURES]
     if 4 * counters[sums.SUCCESS_REPEATS] > max(successes, counters[sums.RETRIES]):
         loop = 1  # Successes are often repeated too, so the loop's repeats are probably items or polls.
     seen = {"loop": loop, "client": client} if counters[sums.STACKED_RETRIES] else {"client": max(loop, client)}
-    seen = {"queue": _most_attempts(counters, sums.QUEUE_LAYER), **seen}
+    seen = {"queue": most_attempts(counters, sums.QUEUE_LAYER), **seen}
     retrying = {part: attempts for part, attempts in seen.items() if attempts > 1}
     if len(retrying) < 2:
         retrying = {"": max(retrying.values(), default=1)}
@@ -119,7 +119,7 @@ def in_words(chain: Sequence[RetryLayer]) -> str:
     return f"{sentence}: {steps} = {worst:,}." if len(chain) > 1 else f"{sentence}."
 
 
-def _most_attempts(counters: CounterSet, retries: sums.Histogram) -> int:
+def most_attempts(counters: CounterSet, retries: sums.Histogram) -> int:
     """Return the most attempts that one call made. For a wide bucket, use the fewest that it can stand for."""
     buckets = zip(retries.names, (0, *retries.bounds), strict=True)
     # A bucket starts one retry above the bound before it, and the first attempt adds one more.

@@ -1,0 +1,106 @@
+"""Works out the most attempts that one call can become: on one edge, and along the chain of its callers."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from math import prod
+from typing import Literal, NamedTuple
+
+from stormwatch.core import sums
+from stormwatch.core.counts import CounterSet
+from stormwatch.core.keys import Edge, Service
+from stormwatch.core.retry_layers import CallSite, Fault, Precision
+from stormwatch.detect.diagnosis import chains
+from stormwatch.detect.diagnosis.service_resolver import ServiceResolver
+
+Origin = Literal["configured", "seen", "unknown"]
+# When a service's own target fails, the service still accepts connections.
+PASSED_UP = (Fault.SERVER_ERROR, Fault.RATE_LIMIT, Fault.TIMEOUT)
+_MAX_DEPTH = 16
+
+
+class Hop(NamedTuple):
+    """The worst case of one edge by itself."""
+
+    edge: Edge
+    site: CallSite  # Its worst call site.
+    faults: Collection[Fault]  # The ways in which its target may fail.
+    seen: int  # The most attempts that one call has been seen to make, or 1.
+    has_unreadable_site: bool  # Whether any call site, even a milder one, has a layer that cannot be read.
+
+    @property
+    def fault(self) -> Fault:
+        """The fault that brings the worst case about."""
+        return max(self.faults, key=self.site.under)
+
+    @property
+    def configured(self) -> float:
+        return self.site.under(self.fault)
+
+    @property
+    def attempts(self) -> float:
+        return max(self.configured, self.seen)
+
+    @property
+    def origin(self) -> Origin:
+        return "seen" if self.seen > self.configured else "unknown" if self.has_unreadable_site else "configured"
+
+    @property
+    def precision(self) -> Precision:
+        return self.site.precision if self.origin == "configured" else Precision.AT_LEAST
+
+
+Chain = tuple[Hop, ...]
+"""Edges in which each one's target is the next one's service."""
+
+
+def hop_of(edge: Edge, sites: Sequence[CallSite], counters: CounterSet, faults: Collection[Fault]) -> Hop:
+    site = max(sites, key=lambda each: (max(map(each.under, faults)), each.severity))
+    is_unreadable = any(each.precision is Precision.AT_LEAST for each in sites)
+    return Hop(edge, site, faults, _seen(edge, sites, counters, is_unreadable), is_unreadable)
+
+
+def _seen(edge: Edge, sites: Sequence[CallSite], counters: CounterSet, is_unreadable: bool) -> int:
+    """Each layer's most attempts may come from another call, so their product alone cannot outweigh a setting."""
+    if not counters[sums.RETRIES]:
+        return 1
+    by_layer = chains.worst_case(chains.layers_of(edge, counters))
+    by_call = chains.most_attempts(counters, sums.RETRY_ORDINAL) * chains.most_attempts(counters, sums.QUEUE_LAYER)
+    configured = max(site.severity[0] for site in sites)
+    adds = any(layer.adds for site in sites for layer in site.layers)
+    return by_layer if not adds and (is_unreadable or by_call > configured) else min(by_layer, by_call)
+
+
+def attempts_of(chain: Chain) -> float:
+    return prod(hop.attempts for hop in chain)
+
+
+def precision_of(chain: Chain) -> Precision:
+    return Precision.combined(hop.precision for hop in chain)
+
+
+class CallerChains:
+    """Finds the worst chain of callers above each service."""
+
+    def __init__(self, hops: Mapping[Edge, Hop], resolver: ServiceResolver) -> None:
+        self._callers: defaultdict[Service | None, list[Hop]] = defaultdict(list)
+        for edge, hop in sorted(hops.items()):
+            self._callers[resolver.callee(edge)].append(hop)
+        self._worst: dict[Service, Chain] = {}
+
+    def above(self, service: Service, depth: int = 0) -> Chain:
+        if service not in self._worst and depth < _MAX_DEPTH:
+            self._worst[service] = ()  # This ends the recursion if services call each other in a circle.
+            found = [self._ending_with(hop, service, depth) for hop in self._callers.get(service, ())]
+            worst = max([(), *found], key=lambda each: (attempts_of(each), _is_open(each), -len(each)))
+            if any(map(_is_open, found)) and not _is_open(worst):  # A caller that cannot be read may be worse still.
+                worst = (*worst[:-1], worst[-1]._replace(has_unreadable_site=True))
+            self._worst[service] = worst
+        return self._worst.get(service, ())
+
+    def _ending_with(self, hop: Hop, callee: Service, depth: int) -> Chain:
+        chain = (*self.above(hop.edge.owner, depth + 1), hop)
+        return chain[max((nth + 1 for nth, each in enumerate(chain) if each.edge.owner == callee), default=0) :]
+
+
+def _is_open(chain: Chain) -> bool:
+    return precision_of(chain) is Precision.AT_LEAST

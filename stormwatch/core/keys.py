@@ -1,6 +1,6 @@
 """The keys that counts are kept under: services, edges, routes and fan-outs."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from stormwatch.core.addresses import UNKNOWN_TARGET, without_addresses
@@ -23,6 +23,7 @@ class Service(NamedTuple):
 
 
 OTHER_SERVICE = Service(OTHER, OTHER, OTHER)
+_service = partial(tuple.__new__, Service)  # The hub asks for the owner of every row, and this halves the cost.
 
 
 class Process(NamedTuple):
@@ -45,7 +46,7 @@ class Edge(NamedTuple):
 
     @property
     def owner(self) -> Service:
-        return Service(self.environment, self.site, self.service)
+        return _service(self[:3])
 
 
 class Route(NamedTuple):
@@ -61,7 +62,7 @@ class Route(NamedTuple):
 
     @property
     def owner(self) -> Service:
-        return Service(self.environment, self.site, self.service)
+        return _service(self[:3])
 
 
 class Fanout(NamedTuple):
@@ -72,7 +73,7 @@ class Fanout(NamedTuple):
 
     @property
     def owner(self) -> Service:
-        return self.edge.owner
+        return _service(self.edge[:3])
 
 
 SeriesKey = Edge | Route | Fanout

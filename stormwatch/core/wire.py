@@ -74,12 +74,7 @@ class Sender:
 
     @classmethod
     def from_document(cls, document: Any) -> "Sender":
-        readers: dict[str, Any] = {part.name: read_name for part in fields(cls)} | {
-            "shortfalls": _shortfalls,
-            "sees_spans": bool,
-            "scope": lambda _: None,
-        }
-        return cls(**{name: read(document[name]) for name, read in readers.items() if name in document})
+        return cls(**{name: read(document[name]) for name, read in _SENDER_READERS.items() if name in document})
 
 
 class Batch(NamedTuple):
@@ -181,3 +176,10 @@ def _shortfalls(value: Any) -> tuple[Shortfall, ...]:
         )
         for text, enforces, ids in value[:MAX_SHORTFALLS]
     )
+
+
+_SENDER_READERS: dict[str, Any] = {part.name: read_name for part in fields(Sender)} | {
+    "shortfalls": _shortfalls,
+    "sees_spans": bool,
+    "scope": lambda _: None,
+}

@@ -1,11 +1,11 @@
 """Receives deliveries of counts from agents, tailers and gateways."""
 
 import asyncio
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import anyio
+import msgspec
 from fastapi import APIRouter, HTTPException, Request, Response
 
 from stormwatch.core.wire import COUNTS_PATH, Delivery, decode_delivery
@@ -27,9 +27,18 @@ _MAX_REFUSAL = 1000  # An agent reads only a short reply.
 router = APIRouter()
 
 
+class _Reply(msgspec.Struct, omit_defaults=True):
+    """The acknowledgement of a delivery."""
+
+    sequence: int
+    # A sender merges its calm rows only after it has been given an interval, so an older hub never gets a spread.
+    interval: int | None = None
+    refused: str = ""
+
+
 @dataclass(slots=True, eq=False)
 class _PendingDelivery:
-    """A delivery that is waiting to be committed. Its `outcome` becomes the sequence to acknowledge, or an error."""
+    """A delivery that is waiting to be committed. Its `outcome` becomes the reply, or an error."""
 
     request: Request
     body: bytes
@@ -37,7 +46,7 @@ class _PendingDelivery:
     token_name: str | None
     limit: ReportingLimit | None = None
     refusal: str = ""  # Why some of its rows were left out.
-    outcome: int | Exception | None = None
+    outcome: _Reply | Exception | None = None
 
 
 class DeliveryBatcher:
@@ -54,8 +63,8 @@ class DeliveryBatcher:
         self._thread = anyio.CapacityLimiter(1)
         self._was_busy = False
 
-    async def commit(self, pending: _PendingDelivery) -> int:
-        """Wait until this delivery is committed, and return the sequence number to acknowledge."""
+    async def commit(self, pending: _PendingDelivery) -> _Reply:
+        """Wait until this delivery is committed, and return the reply to it."""
         self._waiting.append(pending)
         async with self._lock:
             while pending.outcome is None:
@@ -103,7 +112,8 @@ class DeliveryBatcher:
         else:
             for pending, delivery in decoded.items():
                 self._hub.senders.used_token(delivery.sender, pending.token_name)
-                pending.outcome = sequences[delivery.sender.id]
+                interval = self._hub.interval_for(delivery)
+                pending.outcome = _Reply(sequences[delivery.sender.id], interval, pending.refusal[:_MAX_REFUSAL])
 
 
 @router.post(COUNTS_PATH)
@@ -117,7 +127,5 @@ async def take_counts(request: Request) -> Response:
     arrived_at = request.app.state.hub.clock()
     limit = reporting_limit(request.app.state.hub, caller)
     async with batcher.queue.admit(request, MAX_DELIVERY_BYTES) as body:
-        pending = _PendingDelivery(request, body, arrived_at, caller.name, limit)
-        sequence = await batcher.commit(pending)
-    refused = b',"refused":%s' % json.dumps(pending.refusal[:_MAX_REFUSAL]).encode() if pending.refusal else b""
-    return Response(b'{"sequence":%d%s}' % (sequence, refused), media_type="application/json")
+        reply = await batcher.commit(_PendingDelivery(request, body, arrived_at, caller.name, limit))
+    return Response(msgspec.json.encode(reply), media_type="application/json")

@@ -9,8 +9,10 @@ import gzip
 import random
 import time
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
+from statistics import median
 
+import httpx
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
@@ -28,6 +30,7 @@ REQUESTS_A_SECOND = 1000
 BATCHES_A_SECOND = REQUESTS_A_SECOND // BATCH
 ROUTES, TARGETS = 10, 5
 MILLISECOND = 1_000_000
+LIBRARY = "opentelemetry.instrumentation.httpx"
 
 
 class Encoding(SpanExporter):
@@ -102,7 +105,7 @@ def spans_in(requests):
 
 def cpu(tracing, requests, began, *, flush=True):
     """Microseconds in every thread of the process, until the processor has handed over all that it holds."""
-    tracer, started = tracing.get_tracer("bench"), time.process_time()
+    tracer, started = tracing.get_tracer(LIBRARY), time.process_time()
     play(tracer, requests, began)
     if flush:
         tracing.force_flush()
@@ -152,12 +155,39 @@ def compare_cpu(hub, seconds, retry_share):
         each.shutdown()
 
 
+def compare_between_requests(hub, target, count=60, batch=64):
+    """In an app, other work comes between spans and empties the CPU's caches. Here that work is a real request."""
+    providers = {
+        "none": provider(),
+        "stock": provider(BatchSpanProcessor(Encoding())),
+        "ours": provider(stormwatch.StormwatchSpanProcessor(hub=hub, token="dummy")),
+    }
+
+    def cost(name, requests):
+        tracer, started = providers[name].get_tracer(LIBRARY), time.process_time()
+        for request in islice(requests, batch):
+            play(tracer, [request], time.time_ns())
+            client.get(target)
+        if name == "stock":
+            providers[name].force_flush()
+        return (time.process_time() - started) * 1e6 / (2 * batch)
+
+    requests = list(traffic(batch * (count + 2), retry_share=0))
+    with httpx.Client(trust_env=False) as client:
+        costs = rounds({name: partial(cost, name, iter(requests)) for name in providers}, count)
+    stock, own = (median(added(costs[name], costs["none"])) for name in ("stock", "ours"))
+    print(f"\nµs added to a span in calm, with a loopback request between spans: medians of {count} rounds.")
+    print(f"  the stock processor {stock:.1f}, stormwatch's {own:.1f}, or {own / stock:.2f} of it")
+    for each in providers.values():
+        each.shutdown()
+
+
 def compare_bytes(routes, targets, seconds=10):
     """Ours in real time, so that it sends as it would in an app. The stock processor sends by the batch."""
     tenths = [list(traffic(REQUESTS_A_SECOND // 10, nth, routes, targets)) for nth in range(10 * seconds)]
     otlp = Encoding(compress=True)
     peer = provider(BatchSpanProcessor(otlp, max_queue_size=10 * seconds * REQUESTS_A_SECOND))
-    play(peer.get_tracer("bench"), chain(*tenths), time.time_ns())
+    play(peer.get_tracer(LIBRARY), chain(*tenths), time.time_ns())
     peer.shutdown()
     with running_sink() as sink:
         # Spans are played before the times at which they end. Sending early in a second catches none from the next.
@@ -167,7 +197,7 @@ def compare_bytes(routes, targets, seconds=10):
         for nth, requests in enumerate(tenths):
             start = began + nth * 100 * MILLISECOND
             time.sleep(max(start - time.time_ns(), 0) / 1e9)
-            play(tracing.get_tracer("bench"), requests, start)
+            play(tracing.get_tracer(LIBRARY), requests, start)
         tracing.shutdown()
         bodies = sum(len(request.body) for request in sink.server.received)
         assert sink.total()["inbound"] == seconds * REQUESTS_A_SECOND
@@ -179,9 +209,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=int, default=20, help="of traffic, for the CPU")
     seconds = parser.parse_args().seconds
-    with stand_ins() as (hub, *_):
+    with stand_ins() as (hub, target, _):
         for retry_share in (0, RETRY_SHARE):
             compare_cpu(hub, seconds, retry_share)
+        compare_between_requests(hub, target)
     print(f"\nBytes of body a second, at {REQUESTS_A_SECOND:,} requests a second:")
     for routes, targets in ((1, 1), (3, 2), (ROUTES, TARGETS)):
         compare_bytes(routes, targets)

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 
 from stormwatch.core.addresses import target_of
 from stormwatch.core.attempts import Attempt, Outcome
@@ -51,6 +52,7 @@ _STEADY = (
     *("gen_ai.request.model", "gen_ai.operation.name", "http.request.resend_count", "retry_attempts"),
     *("rpc.method", "rpc.service", "messaging.system"),
 )
+_edge = lru_cache(maxsize=2048)(edge_of)  # Looking a key up costs half as much as making it.
 _NOTHING_YET = 408  # A GET has no body to be slow with, so this is how a server ends a long poll.
 _ORIGIN = re.compile(r"https?://[^/]{1,256}/")
 _WORDS = re.compile(r"[\w.-]+(?: [\w.-]+)+")  # `peer.service` may be a name such as "Payments API".
@@ -134,7 +136,7 @@ def attempt_of(span: Span, inherited_model: str = "") -> Attempt:
     elif shape.protocol == "database":
         detail = str(attributes.get("db.query.text") or attributes.get("db.statement"))
     attempt = Attempt(  # Positional arguments take half the time of keywords.
-        edge_of(span.service, target, model),
+        _edge(span.service, target, model),
         shape.protocol,
         hash((shape.action, detail)),  # A URL or a statement can be large and private, so it is not kept.
         span.start,

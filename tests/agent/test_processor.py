@@ -177,6 +177,7 @@ def test_a_fault_of_ours_is_logged_once_and_never_reaches_the_app_or_its_exporte
     with expected_fault():
         for _ in range(3):
             client_span(app, HTTP)
+        app.provider.force_flush()
     assert (len(exporter.get_finished_spans()), caplog.text.count("a fault in")) == (3, 1)
 
 
@@ -250,11 +251,21 @@ def test_rows_that_nothing_collects_are_dropped_and_the_hub_is_told(app, monkeyp
     monkeypatch.setattr(reporter, "MAX_UNCOLLECTED_ROWS", 10)
     monkeypatch.setattr("stormwatch.link.counts_exporter.INTERVAL", 3600)
     traced = app.trace(app.processor(), instrumentors=())
-    for second in range(1, 101):
+    for second in range(1, 1001):
         traced.tracer.start_span("GET", kind=SpanKind.SERVER, start_time=second * 10**9).end(second * 10**9)
     kept = traced.counts()["inbound"]
-    assert kept <= 30
-    assert kept + traced.sink.deliveries[-1].dropped_rows == 100
+    assert kept <= 100
+    assert kept + traced.sink.deliveries[-1].dropped_rows == 1000
+
+
+def test_a_span_counts_as_it_stood_at_its_end_although_it_is_counted_later(app):
+    traced = app.trace(app.processor(), instrumentors=())
+    with traced.tracer.start_as_current_span("job") as job:
+        first = traced.tracer.start_span("GET", kind=SpanKind.CLIENT, attributes=HTTP)
+        first.end()
+        job.set_attribute("gen_ai.request.model", "named-too-late")
+        traced.tracer.start_span("GET", trace.set_span_in_context(first), SpanKind.CLIENT, HTTP).end()
+    assert (traced.counts(model="")["attempts"], traced.counts(model="named-too-late")["attempts"]) == (1, 1)
 
 
 @pytest.mark.parametrize("mode", ["observe", "enforce"])

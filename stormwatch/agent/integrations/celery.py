@@ -56,6 +56,7 @@ class _TaskDelivery(ManualRoot):
     def failed_on(self) -> set[Edge]:
         """The edges on which this run's requests have failed or were refused."""
         with self.reporter.lock:
+            self.reporter.queue.catch_up()
             held = {attempt.edge for attempt in self.root_state.held or () if attempt.outcome.failed}
             return held | {edge for edge, _ in self.root_state.failures} | self.refused_on
 

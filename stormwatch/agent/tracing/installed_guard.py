@@ -1,7 +1,6 @@
 """Joins the guard to the app's spans, to the counts, and to the hub's policy."""
 
 import time
-from collections import deque
 from dataclasses import replace
 from functools import lru_cache
 
@@ -32,7 +31,6 @@ from stormwatch.spans.span import CLIENT, CONSUMER, SERVER
 
 FIRST_POLICY_TIMEOUT = 0.5
 _FALLBACK_WAIT = 2 * NANOSECONDS
-_BATCH = 64
 _COUNT_STARTS_FOR = 300 * NANOSECONDS
 _MAX_RATE_LIMITED = 256
 _RATE_LIMITED = Outcome.RATE_LIMITED
@@ -71,8 +69,6 @@ class InstalledGuard:
         # A failure is not counted in full until it is known whether a failover follows. With no root span, nothing ends
         # to show that none will. So these caches wait here, each with the time of its last attempt.
         self._awaiting_failover: dict[FailureCache, int] = {}
-        # Successes under no root span are counted in batches, which costs less CPU than counting each one.
-        self._uncounted: deque[tuple[FailureCache, Attempt]] = deque()
         self._rate_limited_at: BoundedDict[Edge, int] = BoundedDict(_MAX_RATE_LIMITED)
         self._poller: PolicyPoller | None = None
         self.guard = RequestGuard(self, enforce=mode is Mode.ENFORCE, highest=highest_level)
@@ -125,13 +121,13 @@ class InstalledGuard:
             dropped = not (ids.trace_flags.sampled or span.is_recording())
             return RequestContext(basic.service, cache, basic.model, 0, dropped)
         root = node.root or node
-        with reporter.lock:
-            node.cover()
-            if root.failure_cache is None and not _is_client_call(root):
-                root.failure_cache = FailureCache(root.state)
+        node.cover()
+        if root.failure_cache is None and not _is_client_call(root):
+            with reporter.lock:  # Two threads under one root must end up with the same cache.
+                root.failure_cache = root.failure_cache or FailureCache(root.state)
                 root.failure_cache.is_inbound = root.kind in (SERVER, CONSUMER)
-            if root.failure_cache is not None and root.state.request is not None:
-                root.failure_cache.root_ended = True
+        if root.ended and root.failure_cache:
+            root.failure_cache.root_ended = True
         model = request.model or node.model() or basic.model
         return RequestContext(basic.service, root.failure_cache, model, ids.trace_id)
 
@@ -152,18 +148,12 @@ class InstalledGuard:
             self._reporter.counts.at(int(time.time()), edge).add_all(dict.fromkeys(names, 1))
 
     def count_attempt(self, cache: FailureCache, attempt: Attempt) -> None:
-        if cache.linked:
-            with self._reporter.lock:
-                self._count(cache, attempt)
-            return
-        self._uncounted.append((cache, attempt))
-        if attempt.outcome.failed or len(self._uncounted) >= _BATCH:
-            with self._reporter.lock:
-                self._count_queued()
-
-    def _count_queued(self) -> None:
-        while self._uncounted:
-            self._count(*self._uncounted.popleft())
+        reporter = self._reporter
+        # A 429 changes how the next request is counted, and an integration adjusts an attempt by what is running now.
+        if attempt.outcome.failed or isinstance(cache, ManualRoot):
+            reporter.queue.run(self._count, cache, attempt)
+        else:
+            reporter.queue.add(self._count, cache, attempt)
 
     def _count(self, cache: FailureCache, attempt: Attempt) -> None:
         reporter = self._reporter
@@ -180,7 +170,6 @@ class InstalledGuard:
             totals[sums.UNLINKED] += 1 + attempt.hidden_retries
             if cache.root_state.unresolved:
                 self._awaiting_failover[cache] = attempt.end
-        reporter.bound_backlog()
 
     def count_refusal(self, edge: Edge, name: str) -> None:
         with self._reporter.lock:
@@ -200,7 +189,7 @@ class InstalledGuard:
         """Count the queued attempts, and the failures that have waited long enough for a failover. Hold the lock."""
         if now == END_OF_TIME:
             end_open_bodies()
-        self._count_queued()
+        self._reporter.queue.catch_up()
         for cache, last in list(self._awaiting_failover.items()):
             waited_enough = now == END_OF_TIME or (now - last > _FALLBACK_WAIT and not cache.in_flight)
             if waited_enough or not cache.root_state.unresolved:
@@ -212,7 +201,6 @@ class InstalledGuard:
         for cache in self._awaiting_failover:
             cache.root_state = None  # The parent counts these failures.
         self._awaiting_failover = {}
-        self._uncounted.clear()
         if not (self.guard.closed or self.only_observes):
             self._start_polling()
 

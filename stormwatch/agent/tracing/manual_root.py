@@ -36,9 +36,7 @@ class ManualRoot(FailureCache):
         route = Route(*self.reporter.service, clean_name(self._route))
         request = InboundRequest(route, self._start, max(self._start, time.time_ns()), True, error)
         request.message, request.earlier_deliveries, request.requeued = message, earlier, requeued
-        with self.reporter.lock:
-            self.reporter.matcher.request(self.root_state, request)
-            self.reporter.bound_backlog()
+        self.reporter.queue.add(self.reporter.matcher.request, self.root_state, request)
 
     def close(self) -> None:
         self.root_ended = True

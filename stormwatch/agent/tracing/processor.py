@@ -4,6 +4,7 @@ It runs on the app's threads, so it does no I/O.
 """
 
 import os
+import time
 from typing import Any
 
 from opentelemetry import trace
@@ -13,10 +14,11 @@ from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
 from stormwatch.agent.sampler import drops_spans
 from stormwatch.agent.tracing.reporter import EXIT_TIMEOUT, Reporter, log_fault
 from stormwatch.agent.tracing.span_tree import SpanNode
-from stormwatch.core.attempts import NANOSECONDS
+from stormwatch.core.attempts import NANOSECONDS, Attempt
 from stormwatch.core.forks import notice_fork
 from stormwatch.guard.runtime.decorated_call import current_call
 from stormwatch.guard.runtime.in_flight import InFlightRequest, being_sent
+from stormwatch.guard.runtime.limit_registry import limit_registry
 from stormwatch.link.connection import HubAddress
 from stormwatch.spans.model_spans import names_model
 from stormwatch.spans.span import CLIENT, RAISED_STATUS, Span, SpanKind, exception_text, first
@@ -51,7 +53,7 @@ class StormwatchSpanProcessor(SpanProcessor):
         self._running = True
         self._sampler: object = None
         self._sampled = False
-        self._backlog_checked = 0
+        self._fork_checked = 0
 
     def on_start(self, span: Any, parent_context: Context | None = None) -> None:
         try:
@@ -81,33 +83,49 @@ class StormwatchSpanProcessor(SpanProcessor):
 
     def on_end(self, span: Any) -> None:
         try:
-            ids, parent_ids, name, start, end, attributes, resource, status, library = _fields_at_end(span)
-            reporter = self._reporter
-            if self._running and names_model(attributes):
-                service, error = reporter.identify(resource, self._names), _error_text(span) if status is _ERROR else ""
-                with reporter.lock:
-                    reporter.model_spans.read(service, end // NANOSECONDS, attributes, error)
             # A stopped processor stays on the provider, and must leave the span to the one that replaced it.
-            if not self._running or (node := reporter.tree.take(ids[_SPAN_ID])) is None:
+            if not self._running:
+                return
+            reporter = self._reporter
+            span_id, end, attributes, failed = _fields_at_end(span)
+            if names_model(attributes):
+                reporter.queue.add(self._read_model_span, span)
+            if (node := reporter.tree.take(span_id, failed)) is None:
                 return
             reporter.protect_counts()
-            service = reporter.identify(resource, self._names)
-            # The arguments are positional, because keywords make this call cost twice as much.
-            finished = Span(service, node.kind, name, start, end if end > start else start, attributes, ids[_TRACE_ID])
-            finished.library, finished.sampled = library, self._sampled
-            if parent_ids:
-                finished.parent_id, finished.remote_parent = parent_ids[_SPAN_ID], parent_ids[_IS_REMOTE]
-            if status is _ERROR:
-                says_little = attributes.get("error.type") in (None, "", RAISED_STATUS)
-                finished.error, finished.error_text = True, _error_text(span) if says_little else ""
-            with reporter.lock:
-                reporter.tree.end(node, finished)
-                if abs(end - self._backlog_checked) >= NANOSECONDS:  # One second can add only a limited number of rows.
-                    self._backlog_checked = end
-                    reporter.bound_backlog()
-                    notice_fork()  # `opentelemetry-instrument` loads us before uWSGI offers its fork hook.
+            if node.kind is CLIENT and (limit_registry.states or limit_registry.declared):
+                self._count_for_limits(node, span)
+            else:
+                reporter.queue.add(self._count, node, span)
+            if abs(end - self._fork_checked) >= NANOSECONDS:
+                self._fork_checked = end
+                notice_fork()  # `opentelemetry-instrument` loads us before uWSGI offers its fork hook.
         except Exception:
             log_fault("the span processor")
+
+    def _read_model_span(self, span: Any) -> None:
+        _, end, attributes, failed = _fields_at_end(span)
+        service, error = self._reporter.identify(span.resource, self._names), _error_text(span) if failed else ""
+        self._reporter.model_spans.read(service, end // NANOSECONDS, attributes, error)
+
+    def _count_for_limits(self, node: SpanNode, span: Any) -> None:
+        """Count a client span at once, because it feeds the budget that `may_retry` may be about to ask."""
+        attempt = self._reporter.queue.run(self._count, node, span)
+        if attempt and (state := limit_registry.find(attempt.edge)) and not (being_sent() or current_call()):
+            state.ended(attempt.outcome, time.monotonic())
+
+    def _count(self, node: SpanNode, span: Any) -> Attempt | None:
+        ids, parent_ids, name, start, end, attributes, resource, status, library = _fields_to_count(span)
+        service = self._reporter.identify(resource, self._names)
+        # The arguments are positional, because keywords make this call cost twice as much.
+        finished = Span(service, node.kind, name, start, end if end > start else start, attributes, ids[_TRACE_ID])
+        finished.library, finished.sampled = library, self._sampled
+        if parent_ids:
+            finished.parent_id, finished.remote_parent = parent_ids[_SPAN_ID], parent_ids[_IS_REMOTE]
+        if status is _ERROR:
+            says_little = attributes.get("error.type") in (None, "", RAISED_STATUS)
+            finished.error, finished.error_text = True, _error_text(span) if says_little else ""
+        return self._reporter.tree.end(node, finished)
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         """Send the counts now, and always return True.
@@ -126,7 +144,7 @@ class StormwatchSpanProcessor(SpanProcessor):
             self._reporter.release(timeout)
 
 
-# These two functions read the SDK's private fields, because its public properties make the whole processor cost over
+# These functions read the SDK's private fields, because its public properties make the whole processor cost over
 # half as much again. Each property is a Python call, and `attributes` is a view that raises an exception inside for
 # every key that is missing. The properties are used only for a span that lacks one of the fields.
 
@@ -139,6 +157,13 @@ def _fields_at_start(span: Any) -> tuple[Any, ...]:
 
 
 def _fields_at_end(span: Any) -> tuple[Any, ...]:
+    try:
+        return span._context[_SPAN_ID], span._end_time, span._attributes._dict, span._status._status_code is _ERROR
+    except AttributeError:
+        return span.context[_SPAN_ID], span.end_time, span.attributes or {}, span.status.status_code is _ERROR
+
+
+def _fields_to_count(span: Any) -> tuple[Any, ...]:
     try:
         return (
             span._context, span._parent, span._name, span._start_time, span._end_time, span._attributes._dict,

@@ -19,6 +19,7 @@ from opentelemetry.sdk import resources
 from opentelemetry.sdk.resources import Resource
 
 from stormwatch.agent.layers.recorder import LayerRecorder
+from stormwatch.agent.tracing.counting_queue import CountingQueue
 from stormwatch.agent.tracing.exits import ExitHooks
 from stormwatch.agent.tracing.span_tree import SpanNode, SpanTree
 from stormwatch.core import forks
@@ -87,7 +88,8 @@ class ReporterHooks(Protocol):
 class Reporter:
     """The counts that this process has for one hub, with the matcher that makes them and the thread that sends them.
 
-    Hold `lock` around any use of `counts`, `matcher` or `model_spans`, and around `tree.end`.
+    Hold `lock` around any use of `counts`, `matcher` or `model_spans`, and around `tree.end`. Work that is given to
+    `queue` is done with the lock held.
     """
 
     _shared: ClassVar[dict[HubAddress, "Reporter"]] = {}
@@ -166,7 +168,7 @@ class Reporter:
             with ignoring_faults("the hooks for the end of the process"):
                 _exit_hooks.arm()
 
-    def bound_backlog(self) -> None:
+    def _bound_backlog(self) -> None:
         """Drop the counts if too many have piled up.
 
         That happens if the thread that collects them is stuck, or was lost in a fork that Python was not told of.
@@ -190,6 +192,7 @@ class Reporter:
         """
         # The lock is reentrant, because the garbage collector can end a span on a thread that is already counting one.
         self.lock = threading.RLock()
+        self.queue = CountingQueue(self.lock, log_fault, self._bound_backlog)
         self.counts = CountsBuffer(Source.AGENT)
         self.matcher = RetryMatcher(self.counts)
         self.model_spans = ModelSpanReader()
@@ -210,6 +213,7 @@ class Reporter:
             return self.model_spans.add_to(self.counts.drain(but_for=now // NANOSECONDS if whole_seconds else None))
 
     def _count_pending(self, now: int) -> None:
+        self.queue.catch_up()
         self.matcher.release_held(now)
         if enforcer := self.enforcer:
             enforcer.count_pending(now)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from stormwatch.core.attempts import NANOSECONDS, Attempt, Outcome
@@ -20,6 +20,7 @@ from stormwatch.guard.runtime.failure_cache import CachedFailure, current_task_c
 from stormwatch.guard.runtime.in_flight import InFlightRequest
 from stormwatch.guard.runtime.incoming import BodyEnding, IncomingBody
 from stormwatch.guard.runtime.limit_registry import limit_registry
+from stormwatch.guard.runtime.outgoing import RECENT_URLS
 from stormwatch.guard.runtime.process_limits import ProcessLimits
 from stormwatch.guard.runtime.redirects import Redirect
 from stormwatch.guard.runtime.telemetry import GuardTelemetry
@@ -27,6 +28,7 @@ from stormwatch.guard.runtime.telemetry import GuardTelemetry
 _OK = Outcome.OK  # Looking a member up on its enum is slow, and this runs for every request.
 _BODILESS_STATUSES = (101, 204)
 _NOT_FOUND = 404
+_likeness = lru_cache(maxsize=RECENT_URLS)(likeness_of_request)
 
 
 class _Ending(NamedTuple):
@@ -219,16 +221,14 @@ def _is_cancellation(error: BaseException | None) -> bool:
 
 
 def _attempt(in_flight: InFlightRequest, outcome: Outcome) -> Attempt:
-    evidence, start = in_flight.evidence, in_flight.start
-    attempt = Attempt(
-        in_flight.edge, evidence.request.protocol, evidence.operation, start, max(start, time.time_ns()), outcome
-    )
+    evidence, request, start = in_flight.evidence, in_flight.evidence.request, in_flight.start
+    attempt = Attempt(in_flight.edge, request.protocol, evidence.operation, start, max(start, time.time_ns()), outcome)
     if evidence.proven or in_flight.paid_retry:  # The matcher finds the other retries, and counts them as inferred.
         attempt.ordinal = max(evidence.ordinal if evidence.proven else 0, in_flight.paid_retry)
     attempt.own_ordinal = evidence.declared
     # With a likeness, the matcher could pair a new call with the last call's failure on the same thread.
     if not evidence.is_new_call or evidence.counted_under.linked:
-        attempt.likeness = likeness_of_request(*evidence.endpoint)
+        attempt.likeness = _likeness(request.method, request.url)
     attempt.hidden_retries = in_flight.resends
     attempt.may_hide_retries = attempt.protocol == "rpc"  # gRPC's own retry policy runs beneath the guard.
     attempt.trace_id, attempt.sampled = in_flight.context.trace_id, in_flight.context.sampled

@@ -1,14 +1,12 @@
 """One hub's CPU for each second of a fleet's counts, beside its one-second tick, and its memory over a day.
 
-    python -m benchmarks.hub [--edges 1000 10000] [--day] [--database URL]
+    python -m benchmarks.hub [--edges 10000 30000] [--storms 0.01] [--every-second] [--day] [--database URL]
 
-Each agent is a service with 20 edges and 4 routes, and every edge is busy in every second. One edge in 20 has a few
-retries, and one in 1,000 is in a storm. The hub runs in this process on a simulated clock, so the figures cover
+`benchmarks/fleet.py` describes the agents. The hub runs in this process on a simulated clock, so the figures cover
 decoding, the database and detection, but not HTTP. `benchmarks.overload` covers that.
 """
 
 import argparse
-import random
 import statistics
 import tempfile
 import time
@@ -16,70 +14,24 @@ from collections import defaultdict
 from contextlib import contextmanager
 from pathlib import Path
 
-from stormwatch.core import sums
-from stormwatch.core.counts import CounterSet, Row, Source
-from stormwatch.core.keys import Edge, Fanout, Route
-from stormwatch.core.wire import Sender, decode_delivery, encode_batch, encode_delivery
+from benchmarks.fleet import Fleet
+from stormwatch.core.wire import decode_delivery, encode_delivery
 from stormwatch.hub.server.process import tune_interpreter
 from tests.support.clocked_hub import clocked_hub
 
-EDGES_PER_AGENT = 20
-ROUTES = 4
 COMMITS_PER_SECOND = 10
 DAY_STEP = 300
-_SECOND = 1_111_111_111  # Stands for the time in a delivery that is made once and sent each second.
-_SEQUENCE = 2_222_222_222
-
-
-def agent_rows(agent: int, chance: random.Random) -> list[Row]:
-    rows = []
-    for route in range(ROUTES):
-        inbound = {sums.INBOUND: 20, sums.INBOUND_ERRORS: 0, sums.REQUEST_SECONDS: 2.5, sums.CLIENT_RETRIES: 0}
-        rows.append(
-            Row(_SECOND, Source.AGENT, Route("prod", "", f"service-{agent}", f"GET /{route}"), CounterSet(inbound))
-        )
-    for index in range(EDGES_PER_AGENT):
-        number = agent * EDGES_PER_AGENT + index
-        edge = Edge("prod", "", f"service-{agent}", f"target-{number % 700}:443")
-        calls = chance.randint(15, 25)
-        retries = 2 * calls if number % 1000 == 1 else chance.randint(0, 2) if number % 20 == 0 else 0
-        attempts = calls + retries
-        counted = {sums.ATTEMPTS: attempts, sums.GUARDED: attempts, sums.CALLS: calls, sums.RETRIES: retries}
-        counted |= {sums.FAILOVERS: 0, sums.HTTP_429: 0, sums.LATENCY_SECONDS: attempts / 20}
-        counted |= {sums.LATENCY.bucket(0.04): attempts - 5, sums.LATENCY.bucket(0.08): 4, sums.LATENCY.bucket(0.2): 1}
-        if retries:
-            counted |= dict.fromkeys((sums.FAILURES, sums.SERVER_ERRORS, sums.RETRY_GAP.bucket(0.2)), retries)
-            counted |= dict.fromkeys((sums.FIRST_FAILURES, sums.RETRIED_CALLS, sums.RESCUED), min(retries, calls))
-        rows.append(Row(_SECOND, Source.AGENT, edge, CounterSet(counted)))
-        rows.append(
-            Row(_SECOND, Source.AGENT, Fanout(edge, f"GET /{index % ROUTES}"), CounterSet({sums.CAUSED: attempts}))
-        )
-    return rows
-
-
-class Fleet:
-    def __init__(self, edges: int, variants: int = 3) -> None:
-        chance = random.Random(1)
-        self.agents = edges // EDGES_PER_AGENT
-        self._bodies = [[self._body(agent, chance) for agent in range(self.agents)] for _ in range(variants)]
-
-    def body(self, agent: int, second: int, sequence: int | None = None) -> bytes:
-        body = self._bodies[second % len(self._bodies)][agent]
-        return body.replace(b"%d" % _SECOND, b"%d" % second).replace(b"%d" % _SEQUENCE, b"%d" % (sequence or second))
-
-    @staticmethod
-    def _body(agent: int, chance: random.Random) -> bytes:
-        sender = Sender(f"agent-{agent}", environment="prod", service=f"service-{agent}")
-        return encode_delivery(sender, _SECOND, 0, [encode_batch(_SEQUENCE, agent_rows(agent, chance))])
 
 
 class Run:
     def __init__(self, hub, fleet: Fleet) -> None:
         self.hub, self.fleet = hub, fleet
         self.costs = defaultdict(list)
+        self.deliveries = []
         monitor = hub.hub.monitor
         for owner, name, label in (
             (monitor.detector, "judge", "detector pass"),
+            (hub.hub, "tick", "the whole tick"),
             (monitor, "tidy", "saving, each minute"),
         ):
             setattr(owner, name, self.timed(label)(getattr(owner, name)))
@@ -91,22 +43,29 @@ class Run:
         self.costs[name].append(time.process_time() - started)
 
     def second(self) -> None:
-        hub = self.hub
-        bodies = [self.fleet.body(agent, int(hub.now)) for agent in range(self.fleet.agents)]
-        hub.now += 1
+        clocked, hub, fleet = self.hub, self.hub.hub, self.fleet
+        clocked.now += 1
+        bodies = [
+            (number, encode_delivery(fleet.senders[number], clocked.now, 0, batches))
+            for number, batches in enumerate(fleet.batches(clocked.now))
+            if batches
+        ]
+        self.deliveries.append(len(bodies))
         with self.timed("a second's work in all"):
             for group in range(COMMITS_PER_SECOND):
-                hub.hub.take_deliveries(
-                    [(decode_delivery(body), hub.now) for body in bodies[group::COMMITS_PER_SECOND]]
-                )
-            hub.hub.cluster.heartbeat()
-            hub.hub.tick()
+                decoded = {number: decode_delivery(body) for number, body in bodies[group::COMMITS_PER_SECOND]}
+                hub.take_deliveries([(delivery, clocked.now) for delivery in decoded.values()])
+                for number, delivery in decoded.items():
+                    fleet.acknowledged(number, hub.interval_for(delivery))
+            hub.cluster.heartbeat()
+            hub.tick()
+            hub.finish_writes()
 
     def read(self) -> None:
         for name, path in (
             ("/metrics", "/metrics"),
             ("overview, worked out", "/"),
-            ("overview, shared", "/?q=target-5"),
+            ("overview, shared", "/?q=api-5"),
         ):
             with self.timed(name):
                 self.hub.api.get(path).raise_for_status()
@@ -118,15 +77,19 @@ def megabytes() -> float:
 
 def measure(edges: int, options: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder, clocked_hub(Path(folder), database=options.database) as hub:
-        run = Run(hub, Fleet(edges))
+        run = Run(hub, Fleet(edges, options.storms, options.failing, every_second=options.every_second))
         tune_interpreter()
         for second in range(options.seconds):
             if second == options.seconds // 2:  # By now the baselines are being learnt.
                 run.costs.clear()
+                run.deliveries.clear()
             run.second()
         run.read()
         storms = [storm for storm in hub.hub.monitor.storms.values() if storm.paging]
-        print(f"{edges:,} edges, {run.fleet.agents} agents, {len(storms)} storms paged; CPU seconds:")
+        print(
+            f"{edges:,} edges, {len(run.fleet.senders):,} agents, {statistics.mean(run.deliveries):,.0f} deliveries a "
+            f"second, {len(storms)} storms paged; CPU seconds:"
+        )
         for name, costs in run.costs.items():
             print(f"  {name:<24} mean {statistics.mean(costs):.3f}, median {statistics.median(costs):.3f}")
         print(f"  peak memory {megabytes():.0f} MB")
@@ -143,8 +106,11 @@ def measure(edges: int, options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--edges", type=int, nargs="+", default=[1000, 10_000])
+    parser.add_argument("--edges", type=int, nargs="+", default=[30_000])
     parser.add_argument("--seconds", type=int, default=120)
+    parser.add_argument("--storms", type=float, default=0.01, help="The share of edges in a storm, at most 0.1.")
+    parser.add_argument("--failing", type=float, default=0.001, help="The share of other attempts that fail.")
+    parser.add_argument("--every-second", action="store_true", help="The agents report every second, even if calm.")
     parser.add_argument("--day", action="store_true", help=f"Go on for a day, one second in every {DAY_STEP}.")
     parser.add_argument("--database", default="", help="An empty PostgreSQL database. Give one size with it.")
     options = parser.parse_args()

@@ -95,22 +95,25 @@ class NameLimiter:
         # New counts are worth more as time passes, which comes to the same as old ones fading.
         worth = 2 ** (self._since_sweep / _HALF_LIFE)
         scores, held = self._scores, self._everything.names
-        weights: dict[SeriesKey, float] = {}
+        keys = []
+        newcomers: dict[SeriesKey, float] = {}  # The keys that have no place, each with its weight.
         by_service: dict[tuple[str, str, str], float] = {}
         for key, amounts in counted:
             weight = worth * _weight(amounts)
-            weights[key] = weights.get(key, 0) + weight
+            keys.append(key)
+            if key not in held:
+                newcomers[key] = newcomers.get(key, 0) + weight
             scores[key] = scores.get(key, 0) + weight
             owner = key.edge[:3] if isinstance(key, Fanout) else key[:3]  # `.owner` would be much slower.
             by_service[owner] = by_service.get(owner, 0) + weight
         for owner, weight in by_service.items():
             self._raise_score(Service(*owner), weight)
         admission = Admission({}, set(), [])
-        if newcomers := [key for key in weights if key not in held]:
-            self._place_all(newcomers, weights, admission)
+        if newcomers:
+            self._place_all(newcomers, keys, admission)
         return admission
 
-    def _place_all(self, newcomers: list[SeriesKey], weights: Mapping[SeriesKey, float], admission: Admission) -> None:
+    def _place_all(self, newcomers: Mapping[SeriesKey, float], keys: list[SeriesKey], admission: Admission) -> None:
         def give_place(name: Name) -> bool:
             return self._give_place(name, admission)
 
@@ -120,9 +123,9 @@ class NameLimiter:
             if len(admission.displaced) > displaced:
                 admission.limited.add(key)
             if chosen != key and (stand_in := _stand_in(key, chosen)):
-                self._raise_score(stand_in, weights[key])
+                self._raise_score(stand_in, newcomers[key])
         # The names are final only at this point, because a later newcomer may have displaced an earlier one.
-        for key in weights if admission.displaced else newcomers:
+        for key in keys if admission.displaced else newcomers:
             if (chosen := _first_choice(key, self.__contains__)) != key:
                 admission.renamed[key] = chosen
                 admission.limited.add(key)
@@ -220,12 +223,13 @@ class NameLimiter:
 def _weight(amounts: Mapping[str, float]) -> float:
     """What some sums add to a score. Square roots let a quiet name that keeps failing outrank a busy, healthy one."""
     traffic = trouble = 0.0
-    for name in _IS_TROUBLE.keys() & amounts.keys():
-        if _IS_TROUBLE[name]:
-            trouble += amounts[name]
-        else:
-            traffic += amounts[name]
-    return math.sqrt(max(traffic, 1)) + _TROUBLE_WEIGHT * math.sqrt(max(trouble, 0))
+    for name in amounts:
+        if name in _IS_TROUBLE:
+            if _IS_TROUBLE[name]:
+                trouble += amounts[name]
+            else:
+                traffic += amounts[name]
+    return (math.sqrt(traffic) if traffic > 1 else 1) + (_TROUBLE_WEIGHT * math.sqrt(trouble) if trouble > 0 else 0)
 
 
 def _first_choice(key: SeriesKey, has_place: Callable[[Name], bool]) -> SeriesKey:

@@ -24,24 +24,26 @@ class CalmRowBuffer:
         self.interval: int | None = None
         self._phase = os.urandom(1)[0] if phase is None else phase
         self._rows: list[Row] = []
+        self._is_calm = True
         self._sent_at = 0
 
-    def due(self, rows: Sequence[Row], now: float) -> list[Row]:
-        """Take the newest rows, and return those to send now."""
-        before, second = self._sent_at + self._phase, int(now) + self._phase
-        interval = min(self.interval or 1, delays.CALM_INTERVAL)
-        if (
-            interval > 1
-            and before // interval == second // interval
-            and all(is_calm(row.counters.sums) for row in rows)
-        ):
-            self._rows += rows
-            return []
-        return self.drain(rows, now)
+    def due(self, rows: Sequence[Row], now: float, *, can_send: bool = True) -> list[Row]:
+        """Take the newest rows, and return those to send now.
+
+        While nothing can be sent they are kept for longer, so that a hub which is overloaded gets a smaller backlog.
+        """
+        if not self.interval:
+            return self.drain(rows, now)
+        self._rows += rows
+        self._is_calm = self._is_calm and all(is_calm(row.counters.sums) for row in rows)
+        interval = min(self.interval, delays.CALM_INTERVAL) if can_send else MAX_SPREAD
+        is_early = interval > 1 and (self._sent_at + self._phase) // interval == (int(now) + self._phase) // interval
+        return [] if is_early and (self._is_calm or not can_send) else self.drain((), now)
 
     def drain(self, rows: Sequence[Row], now: float) -> list[Row]:
         """Take the newest rows, and return them with all that have been kept."""
-        kept, self._rows, self._sent_at = [*self._rows, *rows], [], int(now)
+        kept = [*self._rows, *rows]
+        self._rows, self._is_calm, self._sent_at = [], True, int(now)
         return _merged(kept) if self.interval else kept
 
 

@@ -87,11 +87,13 @@ class CountsExporter:
                 self._connection.close()
                 return
             try:
-                if flush:
+                can_send = time.monotonic() >= self._next_try
+                if flush:  # A flush ignores the backoff after a failure.
                     self._outbox.add(self._calm_rows.drain(self._collect(), time.time()))
                 else:
-                    self._outbox.add(self._calm_rows.due(self._collect_due(), time.time()))
-                self._send(at_once=flush is not None)
+                    self._outbox.add(self._calm_rows.due(self._collect_due(), time.time(), can_send=can_send))
+                if flush or can_send:
+                    self._send(at_once=flush is not None)
             except Exception as error:  # The thread must outlive any fault.
                 self._next_try = time.monotonic() + self._backoff.failed(error)
                 self._layers_sent = ""  # The hub may be restarting.
@@ -99,10 +101,8 @@ class CountsExporter:
                 flush.set()
 
     def _send(self, *, at_once: bool) -> None:
-        """Send the waiting batches, or a heartbeat if one is due. `at_once` ignores the backoff after a failure."""
+        """Send the waiting batches, or a heartbeat if one is due. A flush (`at_once`) needs no heartbeat."""
         now = time.monotonic()
-        if now < self._next_try and not at_once:
-            return
         while self._outbox or (now >= self._next_heartbeat and not at_once):
             layers = self._layers()
             due = layers != self._layers_sent or now >= self._next_layers

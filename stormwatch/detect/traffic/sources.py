@@ -10,7 +10,7 @@ from itertools import product
 from stormwatch.core import sums
 from stormwatch.core.breakers import is_only_of_breakers
 from stormwatch.core.counts import CounterSet, Row, Source, by_second, total
-from stormwatch.core.keys import Edge, Service
+from stormwatch.core.keys import Edge, SeriesKey, Service
 from stormwatch.core.name_limiter import Name
 from stormwatch.core.semantics import delays
 
@@ -162,13 +162,19 @@ class SourceChooser:
 
     def __init__(self) -> None:
         self._choices: dict[tuple[Service, str | None, bool], _SourceChoice] = {}
+        self._by_key: dict[SeriesKey, _SourceChoice] = {}  # A shortcut to the choices, for all but rows of breakers.
 
     def choose(self, rows: Iterable[Row]) -> list[Row]:
         """Return the rows that should be counted."""
-        return [counted for row in rows for counted in self._choice_for(row).take(row)]
+        counted: list[Row] = []
+        for row in rows:
+            choice = None if sums.BREAKER_TRANSITIONS in row.counters.sums else self._by_key.get(row.key)
+            counted += (choice or self._choice_for(row)).take(row)
+        return counted
 
     def forget(self, names: Iterable[Name]) -> None:
         """Drop the choices that only these edges and services used."""
+        self._by_key.clear()
         for name, of_breakers in product(names, (False, True)):
             if isinstance(name, Service):
                 self._choices.pop((name, None, of_breakers), None)
@@ -180,6 +186,7 @@ class SourceChooser:
                         del self._choices[key]
 
     def forget_before(self, second: int) -> None:
+        self._by_key.clear()
         self._choices = {key: each for key, each in self._choices.items() if each.periods[-1].latest >= second}
         for choice in self._choices.values():
             choice.edges = {edge: latest for edge, latest in choice.edges.items() if latest >= second}
@@ -188,8 +195,9 @@ class SourceChooser:
         # The choice is by target and not by edge, because only some sources see the model. A service's requests and
         # the attempts that they caused are divided by each other, so they share one choice.
         target = _short_name(row.key.target) if isinstance(row.key, Edge) else None
-        key = (row.key.owner, target, is_only_of_breakers(row.counters.sums))
-        return self._choices.get(key) or self._choices.setdefault(key, _SourceChoice(row))
+        key = (row.key.owner, target, of_breakers := is_only_of_breakers(row.counters.sums))
+        choice = self._choices.get(key) or self._choices.setdefault(key, _SourceChoice(row))
+        return choice if of_breakers else self._by_key.setdefault(row.key, choice)
 
 
 @lru_cache(maxsize=65_536)

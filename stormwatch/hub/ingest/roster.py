@@ -5,7 +5,8 @@ The list holds services and not processes, so a rolling deploy or a scale-down c
 
 import threading
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from stormwatch.core.access_scope import AccessScope
 from stormwatch.core.keys import Service
@@ -27,6 +28,8 @@ _PAUSE_MARGIN = 3
 _STEADY_FACTOR = 10  # Pauses are forgotten once a service has run without one for this many times the longest.
 # A stored time may be this old twice over, once for saving and once for loading. That must stay below STOPPED_AFTER.
 _SYNC_EVERY = 15
+_CHECKED_A_SECOND = 500  # A longer list is compared with the senders less often.
+_LONGEST_UNCHECKED = 5
 
 
 class ServiceRoster:
@@ -44,7 +47,7 @@ class ServiceRoster:
         self._clock = clock
         self._lock = threading.Lock()
         self._storing = threading.Lock()
-        self._started_at = self._synced_at = clock()
+        self._started_at = self._synced_at = self._checked_at = clock()
         self._entries: dict[Service, RosterEntry] = {}
         self._stored: dict[Service, RosterEntry] = {}
         self.saving = BackgroundJob(self._sync, inline=database.shared)
@@ -68,11 +71,10 @@ class ServiceRoster:
     def tick(self) -> None:
         """Note which idle services still have a sender, and save the list if that is due."""
         now = self._clock()
-        heard = _latest_by_key(self._senders.here())
+        if abs(now - self._checked_at) >= min(len(self._entries) // _CHECKED_A_SECOND, _LONGEST_UNCHECKED):
+            self._checked_at = now
+            self._note_idle_senders()
         with self._lock:
-            for service, entry in self._entries.items():
-                if (heard_at := max(heard.get(key, 0) for key in _keys_of(entry))) > entry.heard_at:
-                    self._entries[service] = self._heard(entry, heard_at)
             has_new = not self._entries.keys() <= self._stored.keys()
         if abs(now - self._synced_at) >= (1 if has_new else _SYNC_EVERY):
             self._synced_at = now
@@ -113,6 +115,13 @@ class ServiceRoster:
                     entry = audit.AuditEntry(self._clock(), actor, "service_forgotten", service.service, "", detail)
                     audit.append(connection, entry)
             self._load(dropping=services)
+
+    def _note_idle_senders(self) -> None:
+        heard = _latest_by_key(self._senders.here())
+        with self._lock:
+            for service, entry in self._entries.items():
+                if (heard_at := max(heard.get(key, 0) for key in _keys_of(entry))) > entry.heard_at:
+                    self._entries[service] = self._heard(entry, heard_at)
 
     def _heard(self, entry: RosterEntry, at: float) -> RosterEntry:
         silence = at - entry.heard_at

@@ -65,8 +65,9 @@ def tune_interpreter() -> None:
     # While a thread is decoding, the event loop waits this long for the GIL after each write to a socket.
     sys.setswitchinterval(0.0005)
     # Collect rarely. Millions of rows are made and freed with no cycles, and a full collection stops every thread.
+    # The first threshold is above what one second's rows take, so that they are gone before a collection meets them.
     gc.freeze()
-    gc.set_threshold(50_000, 20, 100)
+    gc.set_threshold(250_000, 10, 40)
 
 
 def _open_hub(settings: Settings, stack: ExitStack) -> Hub:

@@ -11,6 +11,7 @@ from stormwatch.core.keys import Edge, Fanout, Route, Service
 from stormwatch.core.name_limiter import Name
 from stormwatch.core.policy import ANY, Scope
 from stormwatch.core.semantics import delays
+from stormwatch.hub.state.edge_index import EdgeIndex
 
 LONGEST_WINDOW = 30
 
@@ -46,6 +47,7 @@ class RecentCounts:
     def __init__(self) -> None:
         self._indexes: dict[EdgeOrRoute, int] = {}
         self._by_service: dict[Service, list[EdgeOrRoute]] = {}
+        self._edge_index: EdgeIndex | None = None  # It is made when it is needed.
         self._free: list[int] = []  # The indexes of keys that were forgotten, which can be used again.
         self._columns = _Columns()
         self._sources: dict[EdgeOrRoute, Source] = {}
@@ -112,7 +114,8 @@ class RecentCounts:
     def rows(self, now: float, seconds: int, scope: Scope = EVERYWHERE) -> list[Row]:
         """Add up the last `seconds` complete seconds, for each edge in the scope and each route of its services.
 
-        An edge's row includes the sums of its Fanout rows, which say how many attempts each route caused.
+        An edge's row includes the sums of its Fanout rows, which say how many attempts each route caused. If the scope
+        names a target but no service, its services are those that call the target.
         """
         return self._complete_rows(self._keys_in(scope), now, seconds)
 
@@ -146,10 +149,15 @@ class RecentCounts:
     def _keys_in(self, scope: Scope) -> dict[Service, list[EdgeOrRoute]]:
         if scope == EVERYWHERE:
             return self._by_service
+        if scope.service == ANY and scope.target != ANY and not scope.gateway_only:
+            self._edge_index = self._edge_index or EdgeIndex(key for key in self._indexes if isinstance(key, Edge))
+            services: Iterable[Service] = dict.fromkeys(edge.owner for edge in self._edge_index.within(scope))
+        else:
+            named = (service for service in self._by_service if scope.service in (ANY, service.service))
+            services = filter(scope.covers_service, named)
         return {
-            service: [key for key in keys if isinstance(key, Route) or scope.covers(key)]
-            for service, keys in self._by_service.items()
-            if scope.service in (ANY, service.service) and scope.covers_service(service)
+            service: [key for key in self._by_service[service] if isinstance(key, Route) or scope.covers(key)]
+            for service in services
         }
 
     def _complete_rows(self, by_service: dict[Service, list[EdgeOrRoute]], now: float, seconds: int) -> list[Row]:
@@ -160,12 +168,13 @@ class RecentCounts:
         return [row for wait, keys in by_wait.items() for row in self._sum(keys, int(now) - wait, seconds)]
 
     def _add_key(self, key: EdgeOrRoute, source: Source) -> int:
-        self._sources[key] = source
+        self._sources[key], self._edge_index = source, None
         self._by_service.setdefault(key.owner, []).append(key)
         return self._indexes.setdefault(key, self._free.pop() if self._free else len(self._indexes))
 
     def _regroup(self, services: Iterable[Service]) -> None:
         """Take the keys that were forgotten out of these services' lists."""
+        self._edge_index = None
         for service in services:
             if keys := [key for key in self._by_service.pop(service) if key in self._indexes]:
                 self._by_service[service] = keys

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import msgspec
 from sqlalchemy import Connection, bindparam, select
@@ -13,8 +12,7 @@ from stormwatch.hub.store import schema
 from stormwatch.hub.store.database import put
 
 
-@dataclass(frozen=True, slots=True)
-class RosterEntry:
+class RosterEntry(msgspec.Struct, frozen=True):
     """A service that has reported. These fields are stored by name, so give a new one a default and rename none."""
 
     service: Service

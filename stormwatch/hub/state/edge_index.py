@@ -1,0 +1,29 @@
+"""Finds the edges in a scope without looking at every edge of a large fleet."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from stormwatch.core.keys import Edge
+from stormwatch.core.policy import ANY, Scope
+
+
+class EdgeIndex:
+    """A fixed set of edges, by the name of their service and by their target."""
+
+    def __init__(self, edges: Iterable[Edge]) -> None:
+        self._edges = list(edges)
+        self._by_service: defaultdict[str, list[Edge]] = defaultdict(list)
+        self._by_target: defaultdict[str, list[Edge]] = defaultdict(list)
+        for edge in self._edges:
+            self._by_service[edge.service].append(edge)
+            target = edge.target.lower()
+            for name in {target, target.rpartition(":")[0]}:  # A scope may leave the port out.
+                self._by_target[name].append(edge)
+
+    def within(self, scope: Scope) -> list[Edge]:
+        candidates = self._edges
+        if scope.service != ANY:
+            candidates = self._by_service.get(scope.service, [])
+        elif scope.target != ANY:
+            candidates = self._by_target.get(scope.target.lower(), [])
+        return list(filter(scope.covers, candidates))

@@ -39,7 +39,16 @@ def _failing(share: float, setting: RunSettings) -> System:
     return System([Users(service("shop", CallSpec(target, (BACKOFF,))), setting.rate)])
 
 
-# Few of the simulator's storms have a cause other than load, so these are added.
+def _over_quota(share: float, setting: RunSettings) -> System:
+    quota = step(3 * setting.rate, share * setting.rate, setting.fault_at)
+    target = ServerSpec("catalog:8080", latency=0.05, quota=quota, refusal_cost=0.08)
+    return System([Users(service("shop", CallSpec(target, (BACKOFF,))), setting.rate)])
+
+
+# Most of the simulator's storms are of load, and collapse. These two kinds do not, so only a trial can tell them apart.
+OVER_QUOTA = tuple(
+    Scenario(f"quota-{share:.0%}", "", partial(_over_quota, share), origin="catalog:8080") for share in (0.6, 0.8)
+)
 UNRELATED_TO_LOAD = tuple(
     Scenario(f"failing-{share:.0%}", "", partial(_failing, share), origin="catalog:8080")
     for share in (0.3, 0.6, 0.9, 1)
@@ -121,7 +130,7 @@ def main() -> None:
     options = parser.parse_args()
     storms, calm = (
         [each for each in scenarios if not options.only or each.name in options.only]
-        for scenarios in ((*INCIDENTS, *UNRELATED_TO_LOAD), CALM)
+        for scenarios in ((*INCIDENTS, *OVER_QUOTA, *UNRELATED_TO_LOAD), CALM)
     )
     print(
         "| Scenario | Failed: do nothing | Always cut | Autopilot | Curable | Back in | Cost in points: mean (worst) |"

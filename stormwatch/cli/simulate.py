@@ -28,6 +28,7 @@ def simulate(
     traffic: Annotated[Path | None, typer.Option(metavar="CSV", help="Replay rows of `second,requests`.")] = None,
     switch_at: Annotated[str | None, typer.Option(metavar="DURATION", help="Turn a switch on after this long.")] = None,
     level: Annotated[Level, typer.Option(help="The level of the switch that --switch-at turns on.")] = Level.NO_RETRIES,
+    autopilot: Annotated[bool, typer.Option("--autopilot", help="Let the autopilot act, and compare.")] = False,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write spans or a log for `analyze`.")] = None,
     format: Annotated[FileFormat, typer.Option(help="The format of the --out file.")] = FileFormat.OTLP,
     force: Annotated[bool, typer.Option("--force", help="Replace the --out file if it exists.")] = False,
@@ -47,6 +48,10 @@ def simulate(
         return simulation.list_scenarios(as_json)
     if live and out:
         raise UserError("Give --live or --out, not both.")
+    if autopilot and live:
+        raise UserError("In a drill, your hub's own autopilot acts as its config says. Leave out --autopilot.")
+    if autopilot and (out or switch_at):
+        raise UserError("--autopilot sets its own switches and prints the result, so leave out --switch-at and --out.")
     if (live or out) and (as_json or config):
         raise UserError("--json and --config do not apply with --out or --live, which print no verdict.")
     if (force or format is not FileFormat.OTLP) and not out:
@@ -58,4 +63,6 @@ def simulate(
         return simulation.drill(options, hub)
     if out:
         return simulation.write(options, out, as_log=format is FileFormat.NGINX, force=force)
+    if autopilot:
+        return simulation.print_rehearsal(options, config, as_json)
     return simulation.print_analysis(options, tuning(config), as_json)

@@ -1,4 +1,4 @@
-"""The three things that `simulate` can do with a run: analyze it, write it to a file, or send it to a hub."""
+"""What `simulate` can do with a run: analyze it, let the autopilot act on it, write it, or send it to a hub."""
 
 import time
 from contextlib import closing
@@ -116,6 +116,31 @@ def print_analysis(options: SimulationOptions, tuning: Tuning, as_json: bool) ->
     return _print_timeline(options, timeline)
 
 
+def print_rehearsal(options: SimulationOptions, config_file: Path | None, as_json: bool) -> None:
+    """Play the run with the autopilot in the mode act. Its other settings, and its rules, come from the config."""
+    from stormwatch.hub.autopilot.config import AutopilotMode
+    from stormwatch.hub.config.file import load_config
+    from stormwatch.lab.simulator.piloted import autopilot_notes, played_with_autopilot
+
+    run, config = options.start(), load_config(config_file)
+    acting = config.autopilot.model_copy(update={"mode": AutopilotMode.ACT})
+    with played_with_autopilot(run, acting, config.detect) as hub:
+        report, notes = hub.monitor.status(), autopilot_notes(list(hub.monitor.storms.values()))
+    for storm in report["storms"]:
+        storm["deliveries"] = None  # Nobody could have been paged, as with a file.
+    timeline = _timeline(options, run.truth, "_without_autopilot")
+    if as_json:
+        simulation = {"scenario": options.scenario.name, "seed": options.seed, "timeline": timeline}
+        actions = [{"second": note.at - EPOCH, "action": note.action, "text": note.text} for note in notes]
+        return print_json(report | {"simulation": simulation | {"autopilot": actions}})
+    output.print(f"{_introduction(options)}\n")
+    print_verdict(report | {"storms": [storm | {"autopilot": []} for storm in report["storms"]]})
+    output.print("\nWhat the autopilot did:" if notes else "\nThe autopilot did nothing.", style="bold")
+    for note in notes:
+        output.print(f"{clock(note.at - EPOCH):>6}  {note.text}")
+    return _print_timeline(options, timeline)
+
+
 def write(options: SimulationOptions, path: Path, *, as_log: bool, force: bool) -> None:
     run = options.start()
     gateway = files.gateway_of(run.system)
@@ -168,14 +193,14 @@ def _introduction(options: SimulationOptions) -> str:
     return f"Simulated {scenario.name}: {scenario.summary}\n{size}{fault}."
 
 
-def _timeline(options: SimulationOptions, truth: GroundTruth) -> list[Document]:
-    """Return the load and goodput over time. If there is a switch, the run is repeated without it for comparison."""
+def _timeline(options: SimulationOptions, truth: GroundTruth, compared: str = "") -> list[Document]:
+    """Return the load and goodput over time. With a switch, or a suffix in `compared`, it is also run with none."""
     truths = {"": truth}
-    if options.switch_at is not None:
+    if compared or options.switch_at is not None:
         without = replace(options, switch_at=None).start()
         for _ in without.steps():
             pass
-        truths["_without_switch"] = without.truth
+        truths[compared or "_without_switch"] = without.truth
     seconds = range(options.setting.seconds)
     step = ceil(len(seconds) / _ROWS)
     return [

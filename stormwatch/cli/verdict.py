@@ -178,6 +178,8 @@ def _print_storm(storm: Document, *, from_hub: bool) -> None:
     output.print("  " + "; ".join(facts))
     for sentence in handling_sentences(storm):
         output.print(f"  {sentence}")
+    for note in storm.get("autopilot", ())[-1:]:
+        output.print(f"  At {note['at']}: {note['text']}")
     for sentence in undelivered_sentences(storm):
         output.print(f"  {sentence}", style="red")
     if storm["latest"]["note"]:

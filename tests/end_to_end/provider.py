@@ -67,8 +67,9 @@ class Record:
 class Provider:
     """A script for `Upstream`. `capacity` is how many answers it can give in a second, or None for any number."""
 
-    def __init__(self):
+    def __init__(self, refusal=503):
         self.capacity = None
+        self._refusal = refusal
         self._entries, self._prompts = [], set()
         self._began = self._refilled_at = time.time()
         self._tokens = 0.0
@@ -81,7 +82,7 @@ class Provider:
         delay = _WORK_SECONDS if answered else 0
         if request.json.get("stream"):  # A stream gets its 200 at once, and only then learns that there is no room.
             return Reply(200, _ANSWER if answered else _OVERLOADED, _EVENTS, delay, chunked=True)
-        return Reply(200 if answered else 503, headers={}, delay=delay)
+        return Reply(200 if answered else self._refusal, headers={}, delay=delay)
 
     def record(self, since=None, until=None):
         since, until = since or self._began, until or time.time()

@@ -16,6 +16,7 @@ from stormwatch.hub.autopilot.config import AutopilotMode
 from stormwatch.hub.autopilot.measuring import TRIAL_SHARE, TrialOutcome
 from stormwatch.hub.autopilot.situation import HOLD_SECONDS, ActionKind, AutopilotAction, Situation, includes
 from stormwatch.hub.autopilot.tending import trial_lifetime
+from stormwatch.hub.state.recent import LONGEST_WINDOW
 from stormwatch.hub.switches.load import ScopeLoad
 from stormwatch.hub.switches.switch import AUTOPILOT, AutopilotState, Switch, SwitchState
 
@@ -213,7 +214,11 @@ def _why_unable(incident: Incident, layers: Sequence[Sequence[Candidate]]) -> tu
 def _begin(
     situation: Situation, candidate: Candidate, storms: Sequence[Storm], own: Sequence[Switch], paged_at: float
 ) -> AutopilotAction:
-    load, collapsed = candidate.load, measuring.has_collapsed(candidate.load)
+    collapsed = measuring.has_collapsed(candidate.load)
+    if not collapsed and situation.now - situation.delay(candidate.scope) - paged_at >= LONGEST_WINDOW:
+        # A trial's effect is small, so it is compared with as many calls as possible.
+        candidate = Candidate.of(candidate.scope, situation.load(candidate.scope, LONGEST_WINDOW))
+    load = candidate.load
     state = AutopilotState(
         share_of_calls=1 if collapsed else TRIAL_SHARE,
         on_trial=True,

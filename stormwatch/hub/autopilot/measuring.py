@@ -21,6 +21,7 @@ _FEW_RESCUED = 0.15
 _RETRYING = 1.1
 _NOTICEABLE = 0.02
 _BEARABLE = 0.05  # A full cut that eases the target may leave this many more of the calls with no answer.
+_AS_MANY = 0.75  # If load is not the cause, cutting even one retry of a collapsed edge halves its answers.
 _EARLY = 1.3  # A trial is looked at every second, so evidence that ends it early must be this much stronger.
 
 
@@ -29,6 +30,7 @@ class TrialOutcome(StrEnum):
 
     HELPS = "helps"  # The target fails less, or more calls get an answer.
     COSTS_NOTHING = "costs_nothing"  # It takes load off, and the retries that it refuses would have rescued nobody.
+    KEEPS_ANSWERS = "keeps_answers"  # In a chain, it takes load off and the target gives about as many answers.
     HURTS = "hurts"
     UNCLEAR = "unclear"
 
@@ -74,10 +76,13 @@ def outcome(before: ScopeLoad, after: ScopeLoad, share: float, *, is_final: bool
     chance = strictness * gap_by_chance(before.lost_share, before.calls, after.lost_share, after.calls)
     eased = first_attempts_fail_less(before, after)
     # The retries of a layer above arrive here as new calls, so in a chain the share that is lost can mislead.
-    holds_up = in_chain and has_collapsed(before) and _answers_a_second(after) >= _answers_a_second(before)
+    holds_up = in_chain and has_collapsed(before) and _answers_a_second(after) >= _AS_MANY * _answers_a_second(before)
     can_hurt = _retries_matter(before, after) and not holds_up
     if can_hurt and extra_lost > max(chance, _NOTICEABLE, _BEARABLE * share if eased else 0):
-        return TrialOutcome.HURTS
+        # A cut cannot make first attempts fail more, and a burst of calls loses a larger share with no fewer answers.
+        has_worsened = after.first_failure_share > before.first_failure_share and _first_failures_differ(before, after)
+        may_be_a_burst = not is_final and _answers_a_second(after) >= _answers_a_second(before)
+        return TrialOutcome.UNCLEAR if has_worsened or may_be_a_burst else TrialOutcome.HURTS
     if not (after.refused_retries or after.amplification - 1 < (1 - share / 2) * (before.amplification - 1)):
         return TrialOutcome.UNCLEAR  # Nothing has applied the switch, so it explains no change.
     if (eased and (is_final or extra_lost <= _NOTICEABLE)) or -extra_lost > max(_EARLY * chance, _NOTICEABLE):
@@ -85,6 +90,8 @@ def outcome(before: ScopeLoad, after: ScopeLoad, share: float, *, is_final: bool
     # If load were not the cause, attempts would fail as often as before, and each cut call would lose its rescue.
     attempts_chance = gap_by_chance(before.failure_share, before.attempts, after.failure_share, after.attempts)
     is_relieved = before.failure_share - after.failure_share > strictness * attempts_chance
+    if holds_up:
+        return TrialOutcome.KEEPS_ANSWERS
     if not can_hurt or (is_final and is_relieved and extra_lost < max(share * rescued_share(before) / 2, chance / 2)):
         return TrialOutcome.COSTS_NOTHING
     return TrialOutcome.UNCLEAR
@@ -119,7 +126,8 @@ def compared(before: ScopeLoad, after: ScopeLoad) -> str:
         f"Over {after.calls:,.0f} calls in {after.seconds} s, {percent(after.first_failure_share)} of first attempts "
         f"failed ({percent(before.first_failure_share)} before), {percent(after.lost_share)} of calls got no answer "
         f"({percent(before.lost_share)} before), and the load was {times(after.amplification)} "
-        f"({times(before.amplification)} before)."
+        f"({times(before.amplification)} before). There were {_answers_a_second(after):,.1f} answers a second "
+        f"({_answers_a_second(before):,.1f} before)."
     )
 
 

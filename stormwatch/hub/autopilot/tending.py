@@ -37,8 +37,9 @@ _RENEW_WITH = 600  # This is earlier than the page about a switch that will soon
 _FAILING = 0.1
 _FINDINGS = {
     TrialOutcome.HELPS: "The cut helps.",
-    TrialOutcome.COSTS_NOTHING: "The cut takes load off, and loses no more calls than the retries did.",
-    TrialOutcome.HURTS: "The cut hurts, so the retries are not what makes the target fail.",
+    TrialOutcome.COSTS_NOTHING: "The cut takes load off, with no sign that it costs any answers.",
+    TrialOutcome.KEEPS_ANSWERS: "The cut takes load off, and answers come about as fast. Other layers may still retry.",
+    TrialOutcome.HURTS: "The cut hurts: more calls get no answer.",
     TrialOutcome.UNCLEAR: "There is too little evidence that the cut helps.",
 }
 

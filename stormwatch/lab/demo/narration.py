@@ -34,6 +34,7 @@ class DemoEvent(Enum):
     COLLAPSE = "collapse"
     HEALED = "healed"
     OUTLIVED = "storm"
+    AUTOPILOT = "autopilot"
     FLIPPED = "switch"
     ENFORCED = "enforced"
     VERDICT = "verdict"
@@ -60,11 +61,18 @@ class Narrator:
     """Follows the demo's state and announces each event once. Times are whole seconds since the users began."""
 
     def __init__(
-        self, controls: Controls, duration: float, say: Callable[[int, DemoEvent, str], None], *, fixed: bool = False
+        self,
+        controls: Controls,
+        duration: float,
+        say: Callable[[int, DemoEvent, str], None],
+        *,
+        fixed: bool = False,
+        autopilot: bool = False,
     ) -> None:
-        """If the duration is infinite, the user works the switch."""
+        """If the duration is infinite, and the autopilot is not acting, the user works the switch."""
         self.duration = duration
         self.fixed = fixed  # The service uses stormwatch.retry, so the demo turns on no switch.
+        self.autopilot = autopilot  # The hub's autopilot works the switch, so the demo does not.
         self.history: list[SecondCounts] = []
         # For each event, this holds the seconds that led up to its first occurrence.
         self.first: dict[DemoEvent, CountsWindow] = {}
@@ -95,7 +103,7 @@ class Narrator:
         self._follow_the_storm()
         self._follow_the_switch()
         self._follow_the_users()
-        if not self.fixed and (self._is_time_to_flip() or self._is_time_to_release()):
+        if not (self.fixed or self.autopilot) and (self._is_time_to_flip() or self._is_time_to_release()):
             self.toggle()
 
     def toggle(self) -> None:
@@ -117,7 +125,8 @@ class Narrator:
                 text = f"The provider slows: it can serve {capacity:.1f} a second, and users ask {QUESTIONS_A_SECOND}."
                 self._announce(DemoEvent.FAULT, text)
         elif DemoEvent.HEALED not in self.first and (
-            DemoEvent.COLLAPSE in self.first
+            # The autopilot meets the fault at its worst, so that any recovery is its own doing.
+            (DemoEvent.COLLAPSE in self.first and not self.autopilot)
             or self.since(DemoEvent.FLIPPED) >= _VERDICT_SECONDS
             or (self.fixed and self.now >= schedule.end_of_a_fault_withstood(self.duration))
         ):
@@ -136,6 +145,8 @@ class Narrator:
             self._announce(DemoEvent.DETECTED, text, storm["id"])
         elif storm:
             self._announce(DemoEvent.WARNING, headline(storm), storm["id"])
+        for note in storm["autopilot"] if storm and self.autopilot else ():
+            self._announce(DemoEvent.AUTOPILOT, note["text"], note["at"], note["text"])
 
     def _follow_the_switch(self) -> None:
         self._switches = self._controls.switches()

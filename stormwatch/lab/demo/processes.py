@@ -29,7 +29,8 @@ _LOOPBACK = {"//0.0.0.0:": "//127.0.0.1:", "//[::]:": "//[::1]:"}
 class DemoProcesses:
     """The running processes, and the controls that the narrator uses on them."""
 
-    def __init__(self, listen: str | None, folder: Path, cleanup: ExitStack, *, fixed: bool) -> None:
+    def __init__(self, listen: str | None, folder: Path, cleanup: ExitStack, *, fixed: bool, autopilot: bool) -> None:
+        self._hub_settings = {"STORMWATCH_AUTOPILOT__MODE": "act"} if autopilot else {}
         self._folder = folder
         self._cleanup = cleanup
         self._provider = self._start("provider", "stormwatch.lab.demo.provider")
@@ -102,7 +103,7 @@ class DemoProcesses:
     def _start_hub(self, listen: str | None) -> tuple[ChildProcess, str]:
         address = listen or urlsplit(DEFAULT_HUB).netloc
         command = ("stormwatch", "serve", f"--listen={address}", f"--data={self._folder / 'hub'}")
-        hub = self._start("hub", *command)
+        hub = self._start("hub", *command, **self._hub_settings)
         try:
             url = hub.url()
         except DemoError:
@@ -115,6 +116,6 @@ class DemoProcesses:
 
 
 @contextmanager
-def running_processes(listen: str | None, *, fixed: bool = False) -> Iterator[DemoProcesses]:
+def running_processes(listen: str | None, *, fixed: bool = False, autopilot: bool = False) -> Iterator[DemoProcesses]:
     with tempfile.TemporaryDirectory(prefix="stormwatch-demo-") as folder, ExitStack() as cleanup:
-        yield DemoProcesses(listen, Path(folder), cleanup, fixed=fixed)
+        yield DemoProcesses(listen, Path(folder), cleanup, fixed=fixed, autopilot=autopilot)

@@ -19,16 +19,16 @@ _POLL_SECONDS = 0.1
 _OVERTIME_SECONDS = 10  # A frozen process reports no more seconds, and must not keep the demo running.
 
 
-def run(console: Console, duration: float, listen: str | None, *, fixed: bool = False) -> None:
+def run(console: Console, duration: float, listen: str | None, *, fixed: bool = False, autopilot: bool = False) -> None:
     """Raises DemoError if a process cannot start, or stops."""
     for number in _STOP_SIGNALS:
         if not (number is signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN):  # nohup ignores SIGHUP.
             signal.signal(number, _interrupt)
     console.print("Starting a hub, a provider, a chat service and its users...")
-    with suppress(KeyboardInterrupt), running_processes(listen, fixed=fixed) as processes:
+    with suppress(KeyboardInterrupt), running_processes(listen, fixed=fixed, autopilot=autopilot) as processes:
         screen = Screen(console, processes.sign_in_url, processes.flip_command, keyboard=keyboard.attended())
-        narrator = Narrator(processes, duration, screen.say, fixed=fixed)
-        with suppress(KeyboardInterrupt), keyboard.unechoed(), screen.showing(fixed=fixed):
+        narrator = Narrator(processes, duration, screen.say, fixed=fixed, autopilot=autopilot)
+        with suppress(KeyboardInterrupt), keyboard.unechoed(), screen.showing(fixed=fixed, autopilot=autopilot):
             _play(processes, narrator, screen)
         if narrator.history:
             console.print(summary(narrator), soft_wrap=False)

@@ -39,6 +39,7 @@ _FIXED_INTRODUCTION = (
     f"Each second, {QUESTIONS_A_SECOND} users ask a chat service a question, and it calls an LLM provider. "
     "@stormwatch.retry keeps its retries within a budget. The provider's fault is the same as without --fixed."
 )
+_AUTOPILOT_WAITS = "The autopilot gives people two minutes to answer, but acts at once if the service collapses."
 
 
 class Screen:
@@ -51,9 +52,11 @@ class Screen:
         self._keyboard = keyboard
         self._live = Live(console=console, auto_refresh=False, transient=True) if console.is_interactive else None
         self._line_at = 0
+        self._autopilot = False
 
     @contextmanager
-    def showing(self, *, fixed: bool = False) -> Iterator[None]:
+    def showing(self, *, fixed: bool = False, autopilot: bool = False) -> Iterator[None]:
+        self._autopilot = autopilot
         self._console.print(_FIXED_INTRODUCTION if fixed else _INTRODUCTION, soft_wrap=False)
         self._console.print(Text.assemble("\nWatch it live: ", (self._sign_in_url, "underline"), "\n"))
         with self._live or nullcontext():
@@ -64,7 +67,9 @@ class Screen:
         padding = " " * (11 - len(label))
         head = Text.assemble((f"{clock(now):>5}  ", "dim"), (label, _STYLES.get(event, "bold cyan")), padding)
         self._print_beside(head, text)
-        if event in (DemoEvent.DETECTED, DemoEvent.OUTLIVED):
+        if event is DemoEvent.DETECTED and self._autopilot:
+            self._print_beside(Text(" " * len(head)), _AUTOPILOT_WAITS)
+        elif event in (DemoEvent.DETECTED, DemoEvent.OUTLIVED):
             enter = "press Enter here, " if self._keyboard else ""
             self._print_beside(Text(" " * len(head)), f"To stop it, {enter}open the kill switch on the page, or run:")
             # The command is never wrapped, so that it can be copied.
@@ -133,6 +138,10 @@ class Screen:
     def _advice(self, narrator: Narrator) -> str:
         press = "Press Enter" if self._keyboard else "Use the page"
         by_itself = math.isfinite(narrator.duration)
+        if narrator.autopilot and narrator.switch and narrator.switch_is_on:
+            return narrator.switch["note"] or f"The switch is held until the provider is healthy. {press} to overrule."
+        if narrator.autopilot and DemoEvent.DETECTED in narrator.first and DemoEvent.FLIPPED not in narrator.first:
+            return _AUTOPILOT_WAITS
         if narrator.switch_is_on:
             if DemoEvent.COLLAPSE in narrator.first and DemoEvent.RECOVERED not in narrator.first:
                 return "No retries go out. Calls that began during the storm are still finishing."

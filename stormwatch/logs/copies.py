@@ -8,6 +8,9 @@ import polars as pl
 
 from stormwatch.logs.events import Memory, column
 
+PAIRED_SHARE = 0.4
+"""An access log may be written twice if this share of its lines repeat the message before them."""
+
 _ENOUGH_DISTINCT = 20
 _BATCHES_COMPARED = 64
 _PLACES_TRIED = 50
@@ -55,6 +58,7 @@ class OverlapFinder:
 
     def __init__(self, batches_kept: int | None = None) -> None:
         self._batches: deque[_Batch] = deque(maxlen=batches_kept)
+        self._mixed: deque[pl.DataFrame] = deque(maxlen=batches_kept)  # Each has a few lines from each of many files.
         self._proven: set[tuple[str, str]] = set()
 
     def seen_before(self, file: str, events: pl.DataFrame, shared: Counter[str]) -> pl.Series:
@@ -63,10 +67,10 @@ class OverlapFinder:
         The events must be oldest first, with a hash of each one's line in the column `hash`.
         """
         at = events["at"]
-        batch = _Batch(file, events["hash"], *events.select(first=pl.min("at"), last=pl.max("at")).row(0))
+        batch = _batch(file, events)
         others = [
             each
-            for each in self._batches
+            for each in (*self._batches, *self._mixed_in_with(batch.hashes))
             if each.file != file and each.first <= batch.last and batch.first <= each.last
         ]
         self._batches.append(batch)
@@ -82,6 +86,48 @@ class OverlapFinder:
                 shared[other.file] += int(is_new.gather(rows).sum())
                 is_new = is_new.scatter(rows, False)
         return events["n"].filter(~is_new)
+
+    def may_share_lines(self, lines: pl.DataFrame) -> set[str]:
+        """Return the files that need `seen_before`, given some lines of each as the columns `file` and `hash`."""
+        ours = lines.select("file", "hash").unique()
+        alone = (batch.hashes.to_frame().select(file=pl.lit(batch.file), hash="hash") for batch in self._batches)
+        known = pl.concat([ours, *alone, *(mixed.drop("at") for mixed in self._mixed)])
+        pairs = ours.join(known.rename({"file": "other"}), on="hash").filter(pl.col("file") != pl.col("other"))
+        shared = pairs.group_by("file", "other").agg(pl.n_unique("hash"))
+        # One line in common proves nothing, and is usual: a health check may reach many servers in the same second.
+        proven = pl.col("file").is_in([file for file, _ in self._proven])
+        return set(shared.filter((pl.col("hash") > 1) | proven)["file"])
+
+    def remember(self, lines: pl.DataFrame) -> None:
+        """Keep the lines of files that need no `seen_before`, since a copy of them may come later."""
+        self._mixed.append(lines.select("file", "hash", "at"))
+
+    def _mixed_in_with(self, hashes: pl.Series) -> Iterator[_Batch]:
+        """Yield the batches that `remember` has kept, and that have any of these lines."""
+        if self._mixed:
+            lines = pl.concat(mixed.with_columns(nth=nth) for nth, mixed in enumerate(self._mixed))
+            alike = lines.filter(pl.col("hash").is_in(hashes.implode())).select("nth", "file").unique()
+            for nth, file in alike.sort("nth", "file").tail(_BATCHES_COMPARED).iter_rows():
+                yield _batch(file, self._mixed[nth].filter(file=file))
+
+
+def _batch(file: str, events: pl.DataFrame) -> _Batch:
+    return _Batch(file, events["hash"], *events.select(first=pl.min("at"), last=pl.max("at")).row(0))
+
+
+def with_hashes(events: pl.DataFrame, text: str, opened: pl.DataFrame) -> pl.DataFrame:
+    """Add a hash of each event's line. The column `row` is that line's place in `text`.
+
+    `opened` has the lines without their wrappers, since two exports may wrap one line in different ways.
+    """
+    hashes = pl.Series([text]).str.split("\n").explode().str.strip_chars_end(" \t,").hash()
+    events = events.with_columns(hash=hashes.gather(events["row"]))
+    if "stamp" not in opened:
+        return events
+    inner = opened.select("row", inner=pl.col("line").str.strip_chars_end(" \t,").hash())
+    events = events.join(inner, on="row", how="left", maintain_order="left")
+    # A line with no time of its own is told from its like only by its wrapper.
+    return events.with_columns(hash=pl.coalesce(pl.when(pl.col("time") != "").then("inner"), "hash"))
 
 
 def _agreements(ours: pl.Series, theirs: pl.Series) -> Iterator[pl.Series]:
@@ -101,17 +147,21 @@ def _agreements(ours: pl.Series, theirs: pl.Series) -> Iterator[pl.Series]:
             yield same.arg_true() + start
 
 
+def message_of(events: pl.DataFrame) -> pl.Expr:
+    """Return a hash of each line's message, which is the same whichever handler wrote it."""
+    parts = (pl.col(name).cast(pl.String) for name in _MESSAGE if name in events)
+    return pl.concat_str(pl.col("service"), *parts, ignore_nulls=True).hash().cast(pl.String)
+
+
 def once_each(events: pl.DataFrame, memory: Memory) -> pl.DataFrame:
     """Drop the copies of an app's messages or access lines that a second or third handler wrote.
 
     The proof is that nearly all of a logger's messages come in twos, or in threes. Failed requests are no part of the
     proof, since a client that retries at once leaves such pairs too.
     """
-    parts = (pl.col(name).cast(pl.String) for name in _MESSAGE if name in events)
-    message = pl.concat_str(pl.col("service"), *parts, ignore_nulls=True).hash().cast(pl.String)
-    writer = column(events, "writer")
+    message, writer = message_of(events), column(events, "writer")
     # A gateway's log can be very large, so a sample must first show that its lines come in pairs.
-    if "status" in events and events.head(_SAMPLE).select((message == message.shift()).mean() >= 0.4).item():
+    if "status" in events and events.head(_SAMPLE).select((message == message.shift()).mean() >= PAIRED_SHARE).item():
         writer = writer.fill_null(pl.when(pl.col("status").is_not_null()).then(pl.lit("access")))
     elif "writer" not in events:
         memory.get("runs", {}).pop("access", None)

@@ -82,6 +82,17 @@ def bounded(memory: Memory, key: str) -> BoundedDict[str, Any]:
     return kept
 
 
+def learn(memory: Memory, fact: str, lines: pl.DataFrame, shows: pl.Expr) -> bool:
+    """Remember a fact about a file from the first line that `shows` it. Return whether it is known to hold.
+
+    A reader of many files' lines puts a dictionary in the memory as `shown_by`, to be told which lines those were.
+    """
+    if not memory.get(fact) and (showing := lines.filter(shows)).height:
+        memory[fact] = True
+        memory.get("shown_by", {})[fact] = showing["n"]
+    return bool(memory.get(fact))
+
+
 def event_at(line: Event) -> Event:
     """Start an event that has this line's number, time and service."""
     return {name: line[name] for name in ("n", "at", "service")}

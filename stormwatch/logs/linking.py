@@ -1,6 +1,7 @@
 """Links the attempts of one call, in logs that give each attempt a line and each call a key."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import polars as pl
@@ -56,6 +57,14 @@ def linked(events: pl.DataFrame, memory: Memory) -> pl.DataFrame:
     return events.with_columns(
         pl.when("unnumbered").then(value).otherwise(column(events, name)).alias(name) for name, value in values.items()
     )
+
+
+def may_be_linked(events: pl.DataFrame, memories: Iterable[Memory]) -> pl.Expr:
+    """Return whether each line is a failure that `linked` would remember, or follows one in any of these memories."""
+    if "call_key" not in events:
+        return pl.lit(False)
+    key, failed = pl.col("call_key"), [key for memory in memories for key in memory.get("failed_attempts", ())]
+    return key.is_not_null() & (pl.col("statuses").str.contains(_FAILED) | key.is_in(failed))
 
 
 def _links(lines: pl.DataFrame, memory: Memory) -> list[tuple[int, int, float | None, int | None]]:

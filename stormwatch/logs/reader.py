@@ -12,7 +12,7 @@ import polars as pl
 from stormwatch.core.keys import clean_name
 from stormwatch.logs.chunks import MAX_LINE
 from stormwatch.logs.config import LogsConfig
-from stormwatch.logs.copies import OverlapFinder, once_each
+from stormwatch.logs.copies import OverlapFinder, once_each, with_hashes
 from stormwatch.logs.documents import DocumentReader, starts_a_document
 from stormwatch.logs.events import Memory, column, stack, without
 from stormwatch.logs.fields import FieldNames
@@ -35,7 +35,7 @@ _OPTIONS = (
 )
 _EXAMPLES = 20
 _ENOUGH_CALLS = 20
-_SEAM_MS = 2000
+SEAM_MS = 2000
 _MAX_SEAMS = 3  # A log whose time goes back more often than this is merely out of order.
 # This selects an app's lines whose time could not be read. That time was only a guess at part of the line's prefix, so
 # the line is treated as having no time, and is not skipped.
@@ -106,6 +106,10 @@ class LogReader:
         return "at" in self.memory or "prints_spans" in self.memory
 
     @property
+    def is_of_documents(self) -> bool:
+        return self._documents is not None
+
+    @property
     def lost_records(self) -> bool:
         """Whether a JSON document was damaged, so that the count of skipped lines says too little."""
         return self._documents is not None and self._documents.damaged
@@ -123,28 +127,14 @@ class LogReader:
         `TimeParser.add_times` explains `written` and `live`. If the log has no times, events get the time `untimed`.
         `is_last` says that no more text will come.
         """
-        found: list[pl.DataFrame] = []
-        text, first = _cleaned(text), self._lines + 1
+        text, first = cleaned(text), self._lines + 1
         if not self._documents and not self.records and starts_a_document(text):
             self._documents = DocumentReader(self._format_set.names)
         if self._documents:
             text = self._documents.lines(text, is_last=is_last)
         if not text:
             return stack([])
-        lines = self._split(text, found)
-        lines = out_of_table(lines, self._format_set.names, self.memory) if lines.height else lines
-        # The rows that are left in such a table are records. Another format would match the message inside them.
-        if lines.height and "status_column" in self.memory and CSV in self._format_set.formats:
-            rows = lines.filter(pl.col("stamp").is_null())
-            lines = stack([without(lines, rows), self._recognise(rows, [CSV], found)])
-        # The user's own layout may start with what looks like a syslog prefix, so it is tried before prefixes are
-        # removed.
-        own = [format for format in self._format_set.formats if not format.marker]
-        if own and lines.height:
-            lines = self._recognise(unwrapped(lines, self._format_set.names, self.memory, prefixes=False), own, found)
-        lines = unwrapped(lines, self._format_set.names, self.memory) if lines.height else lines
-        if (rest := self._recognise(lines, self._format_set.formats, found)).height:
-            self._skip(self._undecorated(rest))
+        found, lines = self.parse(text)
         events = stack(found)
         if "service" not in events:
             return events.clear()
@@ -163,6 +153,28 @@ class LogReader:
             events = events.filter(~pl.col("n").is_in(pl.concat(seen_before).implode()))
         self._count_calls(events)
         return events
+
+    def parse(self, text: str) -> tuple[list[pl.DataFrame], pl.DataFrame]:
+        """Return the events that each format finds in this cleaned text, and the lines without their wrappers.
+
+        This is the first step of `read`. The events have no column `at` yet, and have not been compared.
+        """
+        found: list[pl.DataFrame] = []
+        lines = self._split(text, found)
+        lines = out_of_table(lines, self._format_set.names, self.memory) if lines.height else lines
+        # The rows that are left in such a table are records. Another format would match the message inside them.
+        if lines.height and "status_column" in self.memory and CSV in self._format_set.formats:
+            rows = lines.filter(pl.col("stamp").is_null())
+            lines = stack([without(lines, rows), self._recognise(rows, [CSV], found)])
+        # The user's own layout may start with what looks like a syslog prefix, so it is tried before prefixes are
+        # removed.
+        own = [format for format in self._format_set.formats if not format.marker]
+        if own and lines.height:
+            lines = self._recognise(unwrapped(lines, self._format_set.names, self.memory, prefixes=False), own, found)
+        lines = unwrapped(lines, self._format_set.names, self.memory) if lines.height else lines
+        if (rest := self._recognise(lines, self._format_set.formats, found)).height:
+            self._skip(self._undecorated(rest))
+        return found, lines
 
     def release(self, silence: float = math.inf) -> pl.DataFrame:
         """Return the events that were waiting for later lines, given that none has come for `silence` seconds."""
@@ -264,22 +276,15 @@ class LogReader:
     def _seen_before(self, events: pl.DataFrame, text: str, opened: pl.DataFrame) -> list[pl.Series]:
         """Return the numbers of the lines that are copies. The column `row` is each event's line in `text`.
 
-        `opened` has the lines without their wrappers, since two exports may wrap one line in different ways.
         Files that were joined, as by `cat`, are taken apart again where the time goes back.
         """
-        seams = (events["at"].diff() < -_SEAM_MS).sum()
+        seams = (events["at"].diff() < -SEAM_MS).sum()
         if not (self._group.overlaps or 0 < seams <= _MAX_SEAMS):
             return []
         # A header has no place in the order of the lines.
         events = events.select("n", "at", "row", "service", column(events, "time")).drop_nulls("service")
-        starts = (events["at"].diff() < -_SEAM_MS).arg_true().to_list() if seams <= _MAX_SEAMS else []
-        hashes = pl.Series([text]).str.split("\n").explode().str.strip_chars_end(" \t,").hash()
-        events = events.with_columns(hash=hashes.gather(events["row"]))
-        if "stamp" in opened:
-            inner = opened.select("row", inner=pl.col("line").str.strip_chars_end(" \t,").hash())
-            events = events.join(inner, on="row", how="left", maintain_order="left")
-            # A line with no time of its own is told from its like only by its wrapper.
-            events = events.with_columns(hash=pl.coalesce(pl.when(pl.col("time") != "").then("inner"), "hash"))
+        starts = (events["at"].diff() < -SEAM_MS).arg_true().to_list() if seams <= _MAX_SEAMS else []
+        events = with_hashes(events, text, opened)
         overlaps = self._group.overlaps or OverlapFinder()
         return [
             overlaps.seen_before(
@@ -303,7 +308,7 @@ class LogReader:
             self.examples.append(SkippedLine(number, reason or cause(line), sample(line)))
 
 
-def _cleaned(text: str) -> str:
+def cleaned(text: str) -> str:
     """Return the text without padding, and with one kind of space and of line ending."""
     if "\0" in text or "\ufeff" in text:
         text = _PADDING.sub("", text)

@@ -30,11 +30,12 @@ class RepeatFinder:
         """
         caller = self._caller(requests)
         # Each column has its own seed, so equal values in two columns do not cancel out.
-        parts = [pl.col(name) for name in ("service", "agent", "method", "path") if name in requests]
         key = pl.lit(caller).hash()
-        for seed, part in enumerate(parts, 1):
-            key = key.xor(part.hash(seed))
-        return requests.with_columns(key=key, known=caller.is_not_null() & ("path" in requests))
+        for seed, name in enumerate(("service", "agent", "method", "path"), 1):
+            key = key.xor(column(requests, name).hash(seed))
+        return requests.with_columns(
+            key=key, known=pl.lit(caller).is_not_null() & column(requests, "path").is_not_null()
+        )
 
     def mark(self, requests: pl.DataFrame) -> pl.DataFrame:
         """Return the requests that `keyed` gave with two more columns.

@@ -73,6 +73,7 @@ class TimeParser:
         self._pattern = pattern
         self._memory = memory
         self.assumed: set[str] = set()  # What some time left out: "zone", "year" or "date".
+        self.incomplete = pl.Series("n", [], pl.Int64)  # The lines of the last batch whose times left out any of those.
         self.latest_zoneless: int | None = None  # The last time that had no zone, in epoch seconds as if it were UTC.
         try:
             _parsed(pl.Series(["0"]), pattern or "%Y")
@@ -106,7 +107,8 @@ class TimeParser:
         if len(parts) == 2:
             own = (times["kind"] <= parts[1]["kind"].fill_null(_NO_DATE)).fill_null(False)
             times = pl.DataFrame({name: times[name].zip_with(own, parts[1][name]) for name in times.columns})
-        at = times["ms"] if times["kind"].max() in (None, _ZONED) else self._completed(times, written, live)
+        self.incomplete = events["n"].filter(times["kind"] > _ZONED)
+        at = self._completed(times, written, live) if self.incomplete.len() else times["ms"]
         if at.null_count() < at.len():
             self._memory["last_time"] = at.drop_nulls()[-1]
         # Mark with -1 the lines that have the text of a time but got no value from it.

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import polars as pl
 
 from stormwatch.logs.chunks import MAX_LINE
-from stormwatch.logs.events import Memory, stack, without
+from stormwatch.logs.events import Memory, learn, stack, without
 from stormwatch.logs.fields import FieldNames
 from stormwatch.logs.layout import named_groups
 from stormwatch.logs.records import Record, json_records, tabulate
@@ -67,8 +67,8 @@ def unwrapped(lines: pl.DataFrame, names: FieldNames, memory: Memory, *, prefixe
     A line that a runtime split into parts is joined, and gets the number of its last part.
     """
     done = []
-    if prefixes and not memory.get("not_stern"):
-        memory["not_stern"] = not lines["line"].str.contains(f"^{_STERN}|{DECORATION}").all()
+    if prefixes:
+        learn(memory, "not_stern", lines, ~pl.col("line").str.contains(f"^{_STERN}|{DECORATION}"))
     if prefixes and lines["line"].str.contains('""', literal=True).any():
         cell = pl.col("line").str.extract(_CELL).str.replace_all('""', '"', literal=True)
         lines = lines.with_columns(line=pl.coalesce(cell, "line"))
@@ -120,8 +120,7 @@ def _envelopes(lines: pl.DataFrame, names: FieldNames, memory: Memory) -> pl.Dat
         docker = {}
         # Docker ends each whole message with a newline, so a message without one is a part. A shipper that keeps
         # Docker's keys strips every newline, so this rule applies only once a newline has been seen.
-        if "stream" in has and (memory.get("docker") or fields["message"].str.ends_with("\n").any()):
-            memory["docker"] = True
+        if "stream" in has and learn(memory, "docker", fields, text.str.ends_with("\n")):
             docker = {"stream": pl.col("stream"), "partial": ~text.str.ends_with("\n")}
         # A shipper's `status` may be a log level such as "info". Only an HTTP status makes the line a record.
         envelopes = with_aborts(fields).filter(http_status(first_given(fields, "status")).is_null())

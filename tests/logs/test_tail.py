@@ -298,8 +298,7 @@ def test_many_busy_files_take_turns_and_counts_go_out_between_turns(rig, monkeyp
 
 
 @pytest.mark.parametrize("junk", [0, 1])
-def test_files_that_are_read_together_count_as_they_would_apart(rig, monkeypatch, junk):
-    monkeypatch.setattr("stormwatch.logs.tail.grouping._GROUP_SIZE", 3)
+def test_files_that_are_read_together_count_as_they_would_apart(rig, junk):
     rig.start("*.log")
     for name in "abcdefg":
         rig.write(2, rig.folder / f"{name}.log")

@@ -3,7 +3,7 @@
 import polars as pl
 
 from stormwatch.core.notes import NoteCode
-from stormwatch.logs.events import Memory, bounded, stack
+from stormwatch.logs.events import Memory, bounded, learn, stack
 from stormwatch.logs.formats.format import LogFormat, ParseContext
 from stormwatch.logs.layout import named_groups
 from stormwatch.logs.records import with_trailing_pairs
@@ -35,12 +35,11 @@ def events(fields: pl.DataFrame, context: ParseContext) -> pl.DataFrame:
     cluster, flags = first_given(fields, "target").fill_null(""), pl.col("flags")
     # A sidecar logs both directions. A waypoint's `inbound-vip|` lines are a gateway's.
     arrives = cluster.str.contains(r"^(?:inbound\||InboundPassthrough)")
-    memory["sidecar"] = memory.get("sidecar") or fields.select(arrives.any()).item()
     is_http = given("method").is_not_null() if "method" in fields else pl.lit(True)
 
     # A request that a server's own sidecar has logged as inbound is only a call in its caller's log.
     served = _names_seen(fields, "host", arrives, context, "served")
-    is_inbound = arrives if memory["sidecar"] else ~served
+    is_inbound = arrives if learn(memory, "sidecar", fields, arrives) else ~served
 
     upstream_ms = number(first_given(fields, "upstream_ms"))
     attempts = count(first_given(fields, "attempts"))
@@ -48,11 +47,8 @@ def events(fields: pl.DataFrame, context: ParseContext) -> pl.DataFrame:
     of_attempt = ((attempts == 0) & first_given(fields, "upstream_host").is_not_null()).fill_null(False)
     # If an access log counts the same attempts, such lines would count them again.
     counted = _names_seen(fields, "target", attempts > 0, context, "counted")
-    if fields.select(of_attempt.any()).item():
-        memory["line_per_attempt"] = True
+    learn(memory, "line_per_attempt", fields, of_attempt)
     attempts = pl.when(~of_attempt).then(attempts)
-    # An access log gives the upstream's time for each reply, and an upstream log never does.
-    memory["upstream_times"] = memory.get("upstream_times") or fields.select(upstream_ms.is_not_null().any()).item()
     untimed = attempts.is_null() & _of_upstream_log(fields, upstream_ms, memory)
     unnumbered = of_attempt | untimed
     # If both logs are given for one host, the access log has its requests and the upstream log has its attempts.
@@ -101,8 +97,10 @@ def without_served(events: pl.DataFrame, shared: Memory) -> pl.DataFrame:
 
 def _of_upstream_log(fields: pl.DataFrame, upstream_ms: pl.Expr, memory: Memory) -> pl.Expr:
     """Return whether each line that has no attempt count may be an upstream log's."""
-    if not memory["upstream_times"] or not {"request_id", "start_time"} <= set(fields.columns):
-        return pl.lit(not memory["upstream_times"])
+    # An access log gives the upstream's time for each reply, and an upstream log never does.
+    has_times = learn(memory, "upstream_times", fields, upstream_ms.is_not_null())
+    if not has_times or not {"request_id", "start_time"} <= set(fields.columns):
+        return pl.lit(not has_times)
     # Both logs may go to one file, such as standard output. A success is then logged twice, once without the time.
     call, untimed = key_of(fields, "request_id", "method", "path", "target"), upstream_ms.is_null()
     if not memory.get("both_logs"):

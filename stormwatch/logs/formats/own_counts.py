@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from stormwatch.logs.events import Memory, bounded
+from stormwatch.logs.events import Memory, bounded, learn
 from stormwatch.logs.requests import count, key_of
 
 _ENOUGH_LINES = 5
@@ -30,15 +30,16 @@ def never_varies(fields: pl.DataFrame, retries: pl.Expr, target: pl.Expr, memory
 
     Each method may have its own setting. A call to any target that had no retries shows that the field is a true count.
     """
-    if memory.get("counts_vary"):
-        return pl.lit(False)
     fields = fields.with_columns(target=target)
+    if learn(memory, "counts_vary", fields, retries == 0):
+        memory.pop("constant_counts", None)
+        return pl.lit(False)
     keys = fields.with_columns(key=key_of(fields, "service", "target", "model", "method"))["key"]
     key, seen = pl.lit(keys), bounded(memory, "constant_counts")
     counts = fields.with_columns(key=key, logged=retries).filter(pl.col("logged") >= 0)
     for name, logged, lines in counts.group_by("key", "logged").len().iter_rows():
         first, before = seen.get(name, (logged, 0))
-        if first != logged or not logged:
+        if first != logged:
             memory.update(counts_vary=True, constant_counts={})
             return pl.lit(False)
         seen.put(name, [logged, before + lines])

@@ -30,7 +30,7 @@ from stormwatch.logs.reader import FormatSet, LogGroup
 from stormwatch.logs.tail.content import Position
 from stormwatch.logs.tail.followed import Chunk, FollowedFile
 from stormwatch.logs.tail.follower import FileFollower
-from stormwatch.logs.tail.grouping import grouped, read_together
+from stormwatch.logs.tail.grouping import JointReader, Member, Members, grouped
 from stormwatch.logs.tail.journal import TailJournal
 from stormwatch.logs.tail.stdin import StdinReader
 from stormwatch.logs.tail.watched import WatchedLog
@@ -83,7 +83,9 @@ class Tailer:
         self._stdin = StdinReader(0, tail.encoding) if STDIN in tail.files else None
         self._only_stdin = not patterns
         self._counter = LogCounter(tail, config, BreakerTracker(state.breakers))
-        self._group = LogGroup(OverlapFinder(_BATCHES_KEPT))
+        overlaps = OverlapFinder(_BATCHES_KEPT)
+        self._group = LogGroup(overlaps)
+        self._joint_reader = JointReader(self._format_set, overlaps, self._group.memory)
         self._logs: dict[str, WatchedLog] = {}
         owner = Service(tail.environment, tail.site, tail.service or "")
         self._sender = Sender.new("tailer", socket.gethostname(), owner)  # A delivery takes the id of its own run.
@@ -121,12 +123,12 @@ class Tailer:
     def read(self) -> None:
         """Count the new lines and any events that have been held for long enough, and save them in the journal."""
         now, follower = self._clock(), self._follower
-        rows = self._count_new_lines(now)
+        rows, behind = self._count_new_lines(now), follower.behind
         for key, log in list(self._logs.items()):
             if self._has_ended(log.position):
                 self._logs.pop(key).warn_if_unreadable()
                 released = log.reader.release()
-            elif follower.behind:
+            elif behind or not log.reader.is_of_an_app:  # Only an app's events are held.
                 continue
             else:
                 released = log.reader.release(now - log.read_at)
@@ -157,7 +159,8 @@ class Tailer:
         """
         by_schema: defaultdict[object, list[pl.DataFrame]] = defaultdict(list)
         deadline = math.inf
-        for group in grouped(chain(self._stdin.poll(now) if self._stdin else (), self._follower.poll(now))):
+        chunks = chain(self._stdin.poll(now) if self._stdin else (), self._follower.poll(now))
+        for group in grouped(Member(chunk, self._log_at(chunk.position)) for chunk in chunks):
             deadline = min(deadline, self._clock() + _READING_SECONDS)
             for events in self._events_of_group(group, now):
                 by_schema[tuple(events.schema.items())].append(events)
@@ -166,15 +169,13 @@ class Tailer:
         joined = (pl.concat(frames, rechunk=len(frames) > 1) for frames in by_schema.values())
         return [row for events in joined for row in self._counter.count(without_served(events, self._group.memory))]
 
-    def _events_of_group(self, group: list[Chunk], now: float) -> list[pl.DataFrame]:
-        """Parse a group of chunks in one go if that is safe, and otherwise one by one."""
-        if (events := read_together(group, self._format_set, now, self._group.memory)) is None:
-            return [self._events_of(chunk, now) for chunk in group]
-        for chunk in group:
-            lines = chunk.text.count("\n")
-            self._log_at(chunk.position).reader.records += lines
-            self._journal.state.lines_read += lines
-        return [events]
+    def _events_of_group(self, group: Members, now: float) -> list[pl.DataFrame]:
+        """Parse a group's chunks together where that is safe, and the others one by one."""
+        apart, frames = dict(group), []
+        for files, events in self._joint_reader.read(group, now):
+            self._journal.state.lines_read += sum(apart.pop(file).lines for file in files)
+            frames += events
+        return frames + [self._events_of(member.chunk, now) for member in apart.values()]
 
     def _log_at(self, position: Position) -> WatchedLog:
         if position.id not in self._logs:

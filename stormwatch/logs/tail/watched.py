@@ -48,6 +48,12 @@ class WatchedLog:
         self._suspected: tuple[int, float] | None = None
         self._warned: set[str] = set()
 
+    @property
+    def zone(self) -> tzinfo | None:
+        """The zone that was given or detected for the log's times, or None for this machine's."""
+        offset = self._offsets.get(family(self.position.path)) if self._offsets else None
+        return self.reader.times.zone if offset is None else timezone(timedelta(seconds=offset))
+
     def read(self, chunk: Chunk, now: float) -> pl.DataFrame:
         reader, name, self.read_at = self.reader, self.position.path, now
         # Reading began in the middle of the file, so look for a CSV header in its first lines.
@@ -55,15 +61,12 @@ class WatchedLog:
             start: Memory = {}
             LogReader(self._format_set, UTC, start).read(chunk.opening, now)
             reader.memory.update({key: start[key] for key in _OF_A_HEADER if key in start})
-        if self._offsets and (offset := self._offsets.get(family(name))) is not None:
-            reader.times.zone = timezone(timedelta(seconds=offset))
-        reader.times.latest_zoneless = None
+        reader.times.zone, reader.times.latest_zoneless = self.zone, None
         events = reader.read(chunk.text, chunk.written, live=chunk.live, untimed=int(now) - _UNTIMED_BACKLOG_AGE)
         if reader.skipped >= _SKIPPED_BEFORE_WARNING:
             self.warn_if_unreadable()
         if "zone" in reader.times.assumed:
-            zone = reader.times.zone or f"this machine's ({datetime.now().astimezone().tzname()})"
-            self._warn_once("zone", f"Times in {name} have no zone, and are read as {zone}. See --timezone.")
+            self.warn_of_zone()
         if +reader.shared_lines:
             self._warn_once("overlap", f"{name} shares lines with another file. They are counted once.")
         if reader.written_twice:
@@ -73,6 +76,11 @@ class WatchedLog:
         if chunk.live and "at" in events and events.height:
             self._check_clock(now, events["at"][-1] / 1000)
         return events
+
+    def warn_of_zone(self) -> None:
+        """Tell the user, once, in which zone the log's times are read."""
+        zone = self.zone or f"this machine's ({datetime.now().astimezone().tzname()})"
+        self._warn_once("zone", f"Times in {self.position.path} have no zone, and are read as {zone}. See --timezone.")
 
     def warn_if_unreadable(self) -> None:
         """Warn the user, once, if most of the lines were skipped."""

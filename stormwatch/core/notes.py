@@ -293,6 +293,11 @@ class NoteCode(StrEnum):
         "{file} has no times, so storms are not visible in this format. "
         "Add a time to each line (%(asctime)s in Python), or follow it with `stormwatch tail`.",
     )
+    BILLING = (
+        "billing",
+        "The provider answers with {code}, so retrying cannot help; this is billing. "
+        "Add credit or raise the spending limit.",
+    )
     LOG_ZONE_GIVEN = "log_zone_given", "Times in {file} have no zone: they were read as {zone}."
     LOG_ZONE_ASSUMED = "log_zone_assumed", "Times in {file} have no zone: UTC was assumed; see --timezone."
     LOG_DATE_ASSUMED = (

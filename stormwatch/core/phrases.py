@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stormwatch.core.keys import describe
+from stormwatch.core.notes import NoteCode
 from stormwatch.core.storms import DRILL_SITE
 
 UNKNOWN = "unknown"
@@ -24,6 +25,15 @@ def times(factor: float | None) -> str:
 
 def number(count: float | None) -> str:
     return UNKNOWN if count is None else f"{count:,.0f}"
+
+
+def dollars(amount: float) -> str:
+    return f"${amount:,.2f}" if amount >= 0.01 else f"${amount:.6f}".rstrip("0")
+
+
+def billing_sentence(code: str) -> str:
+    """What to say of a reply that reports a spent balance or a spending limit."""
+    return NoteCode.BILLING.note(code=f"the status {code}" if code.isdecimal() else f"the code `{code}`").text
 
 
 def plural(count: int | None, noun: str) -> str:

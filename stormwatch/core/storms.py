@@ -4,6 +4,7 @@ from copy import copy
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
+from stormwatch.core.costs import StormCost
 from stormwatch.core.keys import Edge, Service
 from stormwatch.core.notes import NoteCode
 from stormwatch.core.page_delivery import PageDelivery
@@ -188,6 +189,7 @@ class Storm:
     # Only a hub fills these in. A storm that has ended keeps the ones that it had at its end.
     silence: StormSilence | None = None
     acknowledgement: Acknowledgement | None = None
+    cost: StormCost | None = None  # A storm of a service's callers has none.
 
     def snapshot(self) -> "Storm":
         """A copy that will not change. It can be shallow, since the detector replaces parts and never alters them."""

@@ -58,6 +58,7 @@ STACKED_RETRIES: Final = "stacked_retries"  # Retries of calls that both a clien
 # These tell which of an Edge's failures its provider probably billed. See `semantics/billing.py`.
 CONNECT_TIMEOUTS: Final = "cost:connect_timeouts"  # TIMEOUTS of requests that were never sent.
 BROKEN_REPLIES: Final = "cost:broken_replies"  # Failures after a status of success, other than TIMEOUTS.
+FAILED_OVER: Final = "cost:failed_over"  # Calls that left this edge. Each is one of FAILOVERS on another.
 # These are a sample of the tokens that calls used. Divide by METERED_CALLS to get the size of a usual call.
 METERED_CALLS: Final = "cost:metered_calls"
 INPUT_TOKENS: Final = "cost:input_tokens"

@@ -5,12 +5,14 @@ from itertools import groupby
 
 from stormwatch.core.counts import Row, Source
 from stormwatch.core.storms import Storm
+from stormwatch.detect.costs.ledger import WasteLedger, configured_prices
 from stormwatch.detect.detector import Detector
 from stormwatch.detect.traffic.sources import SourceChooser
 from stormwatch.detect.traffic.totals import TrafficTotals
 from stormwatch.detect.tuning import Tuning
 
 _SILENCE_JUDGED = 30  # Only this many seconds of a silence are judged, because nothing new can be found later.
+_COSTS_EVERY = 30  # The ledger keeps only some minutes, so an open storm's cost cannot wait for its end.
 
 
 class Replay:
@@ -26,6 +28,8 @@ class Replay:
         self.last_second: int | None = None
         self._sources = SourceChooser()
         self._storms: dict[str, Storm] = {}
+        self._waste = WasteLedger(configured_prices((tuning or Tuning()).price))
+        self._costs_updated_at = 0
 
     def play(self, rows: Iterable[Row]) -> None:
         """Play rows that may be in any order. Rows older than those of an earlier call are treated as late."""
@@ -37,6 +41,7 @@ class Replay:
                 self._judge(silent)
             counted = self._sources.choose(same_second)
             self.totals.add(counted)
+            self._waste.add(counted)
             self._on_counted(counted)
             self.detector.add(counted)
             self.first_second = second if self.first_second is None else min(second, self.first_second)
@@ -47,7 +52,16 @@ class Replay:
     @property
     def storms(self) -> list[Storm]:
         """Every storm so far, whether it is open or has ended."""
-        return list((self._storms | {storm.id: storm for storm in self.detector.open_storms()}).values())
+        self._keep(self.detector.open_storms(), self.last_second or 0)
+        return list(self._storms.values())
 
     def _judge(self, second: int) -> None:
-        self._storms |= {storm.id: storm for storm in self.detector.judge(second)}
+        self._keep(self.detector.judge(second), second)
+        if second - self._costs_updated_at >= _COSTS_EVERY:
+            self._costs_updated_at = second
+            self._keep(self.detector.open_storms(), second)
+
+    def _keep(self, storms: list[Storm], now: int) -> None:
+        for storm in storms:
+            storm.cost = self._waste.cost_of(storm, self._storms.get(storm.id, storm).cost, now)
+            self._storms[storm.id] = storm

@@ -19,7 +19,9 @@ from stormwatch.core.phrases import percent
 from stormwatch.core.policy import ANY, Level, Scope
 from stormwatch.core.storms import Evidence, Incident, LoadShare, ProposedSwitch, RetryLayer, Storm
 from stormwatch.detect import notes
+from stormwatch.detect.costs.report import cost_report, incident_costs
 from stormwatch.detect.diagnosis import chains
+from stormwatch.detect.quotas.report import billing_reports, by_edge, quota_reports
 from stormwatch.detect.traffic.totals import TrafficTotals, quotient
 
 SCHEMA = 1
@@ -35,17 +37,33 @@ def status_report(
     records: int,
     skipped: int,
     undecided: Callable[[Edge], NoteCode | None] = lambda edge: None,
+    now: float | None = None,
 ) -> Document:
-    edges = [edge_report(totals, edge, expected_ratio(edge), undecided(edge)) for edge in sorted(totals.edges)]
+    """`now` says which readings of quotas are current. By default it is the latest second that has counts."""
+    now = now or max((running.heard_at for running in totals.edges.values()), default=0)
+    quotas, billing = quota_reports(totals, now), billing_reports(totals, now)
+    quotas_of, billing_of = by_edge(quotas), {Edge(*map(each.__getitem__, Edge._fields)): each for each in billing}
+    plain = {edge: edge_report(totals, edge, expected_ratio(edge), undecided(edge)) for edge in sorted(totals.edges)}
+    edges = [_with_quotas(each, quotas_of.get(edge, []), billing_of.get(edge)) for edge, each in plain.items()]
+    reports = [storm_report(storm) for storm in sorted(storms, key=lambda storm: (storm.started_at, storm.id))]
     return {
         "schema": SCHEMA,
         "read": {"records": records, "skipped": skipped},
         "totals": _totals(totals),
         "edges": sorted(edges, key=lambda edge: -(edge["amplification"] or 0)),
         "services": [_service_report(totals, service) for service in sorted(totals.services)],
-        "storms": [storm_report(storm) for storm in sorted(storms, key=lambda storm: (storm.started_at, storm.id))],
+        "storms": reports,
         "chains": chain_reports(totals),
+        "quotas": quotas,
+        "incident_costs": incident_costs(reports),
     }
+
+
+def _with_quotas(edge: Document, quotas: list[Document], billing: Document | None) -> Document:
+    if billing:
+        edge["notes"].insert(0, billing["text"])
+        edge["note_codes"].insert(0, NoteCode.BILLING.value)
+    return edge | {"quota": quotas, "billing": billing and {"code": billing["code"], "text": billing["text"]}}
 
 
 def edge_report(
@@ -105,6 +123,7 @@ def storm_report(storm: Storm) -> Document:
         "findings": [asdict(finding) for finding in storm.findings],
         "chain": _chain(storm.chain) if storm.chain else None,
         "incident": _incident(storm.incident) if storm.incident else None,
+        "cost": cost_report(storm.cost) if storm.cost else None,
         "drill": storm.is_drill,
         "deliveries": None if storm.deliveries is None else list(map(_delivery, storm.deliveries)),
         "autopilot": [

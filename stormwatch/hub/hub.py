@@ -9,7 +9,6 @@ from itertools import chain
 
 from stormwatch.core.phrases import headline
 from stormwatch.core.wire import Delivery
-from stormwatch.detect.detector import Detector
 from stormwatch.detect.report import storm_report
 from stormwatch.hub.auth.local import TOKEN_FILE
 from stormwatch.hub.auth.tokens import TokenStore
@@ -59,7 +58,7 @@ class Hub:
         # Save the counts that the last hub left, since the monitor reads the journal next. Each tick retries a failure.
         with suppress(StoreError):
             queue.save()
-        self.monitor = Monitor(self.database, clock, lambda: Detector(settings.config.detect))
+        self.monitor = Monitor(self.database, clock, settings.config.detect)
         self.health = self.monitor.health
         self.senders = SenderRegistry(clock)
         self.roster = ServiceRoster(self.database, self.senders, self.health, clock)

@@ -148,6 +148,7 @@ class FailoverTracker:
         failed, fallback = failure.attempt, failure.fallback
         if fallback is not None and not self._profile(failed.edge).is_usual(fallback.edge):
             self._counts.at(now // NANOSECONDS, fallback.edge).add(sums.FAILOVERS)
+            self._counts.at(now // NANOSECONDS, failed.edge).add(sums.FAILED_OVER)
         elif failed.outcome is Outcome.RATE_LIMITED:
             self._counts.at(now // NANOSECONDS, failed.edge).add(sums.THROTTLED)
 

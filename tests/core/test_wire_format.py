@@ -28,7 +28,7 @@ SUMS = """
     billing:billing_hard_limit_reached billing:blocked_api_access billing:budget_exceeded billing:insufficient_quota
     billing:contract_spend_limit_reached billing:credit_balance_exhausted billing:enforced_spend_limit_reached
     billing:organization_spend_limit_exceeded billing:organization_usage_limit_exceeded
-    billing:project_spend_limit_exceeded
+    billing:project_spend_limit_exceeded cost:failed_over
 """
 BLIND_SPOTS = """
     blind:attempts:python blind:callers:haproxy blind:calls:litellm blind:calls:python blind:retries:envoy

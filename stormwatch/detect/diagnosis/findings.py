@@ -6,14 +6,16 @@ from math import exp
 from stormwatch.core import sums
 from stormwatch.core.keys import Edge, describe
 from stormwatch.core.notes import NoteCode
-from stormwatch.core.phrases import number, percent, times
+from stormwatch.core.phrases import billing_sentence, number, percent, times
 from stormwatch.core.storms import Evidence, Finding, Storm
 from stormwatch.detect.diagnosis import chains
 from stormwatch.detect.diagnosis.dependencies import DependencyGraph
+from stormwatch.detect.quotas.tracker import billing_code
 from stormwatch.detect.traffic.details import DetailSample
 from stormwatch.detect.tuning import Tuning
 
 CODES = (
+    "billing",
     "stacked_layers",
     "retrying_the_unretryable",
     "timeout_too_short",
@@ -61,6 +63,8 @@ def _may_not_be_retries(evidence: Evidence) -> bool:
 
 def _edge_findings(storm: Storm, graph: DependencyGraph, tuning: Tuning) -> Iterator[Finding | None]:
     edge, sample = storm.edge, graph.sample(storm.edge)
+    if code := billing_code(sample):
+        yield _finding("billing", billing_sentence(code), replies=sample[sums.BILLING_ERRORS])
     yield _failover_flood(edge, graph, tuning)
     if sample[sums.RETRIES] >= _MIN_SAMPLE:
         yield from (

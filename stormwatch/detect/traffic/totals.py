@@ -12,6 +12,7 @@ from stormwatch.core.keys import OTHER, Edge, Fanout, Route, Service
 from stormwatch.core.name_limiter import Name
 from stormwatch.core.notes import HIDE_RETRIES
 from stormwatch.detect.diagnosis.service_resolver import MAX_HOSTS
+from stormwatch.detect.quotas.tracker import QuotaTracker
 
 _UNCONFIRMED_SECONDS = 900
 _MAX_EXPIRED_MODELS = 1000
@@ -71,6 +72,7 @@ class TrafficTotals:
         self.expired = CounterSet()  # What the edges and services that were forgotten had counted.
         self.expired_429s: Counter[str] = Counter()
         self.spans_heard_at: dict[Service, int] = {}  # When each service last sent spans over OTLP.
+        self.quotas = QuotaTracker()
         self.add(rows)
 
     def add(self, rows: Iterable[Row], heard_at: int | None = None) -> None:
@@ -84,6 +86,8 @@ class TrafficTotals:
             else:
                 running = self.edges[key.edge if isinstance(key, Fanout) else key]
             running.counters.add_all(counters.sums)
+            if (counters.quotas or sums.BILLING_ERRORS in running.counters.sums) and isinstance(key, Edge):
+                self.quotas.add(second, key, counters)
             running.heard_at = max(running.heard_at, heard_at or second)
             if not HIDE_RETRIES.isdisjoint(counters.sums):
                 running.blind_at = running.heard_at
@@ -105,6 +109,7 @@ class TrafficTotals:
         for name in names:
             if isinstance(name, Edge) and name in self.edges:
                 self._expire(self.edges.pop(name).counters, name.model)
+                self.quotas.forget(name)
             elif isinstance(name, Service):
                 self.spans_heard_at.pop(name, None)
                 if name in self.services:

@@ -7,7 +7,7 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from stormwatch.detect.report import storm_report
-from stormwatch.hub.metrics import health, state, traffic
+from stormwatch.hub.metrics import costs, health, quotas, state, traffic
 from stormwatch.hub.metrics.families import Scrape
 from stormwatch.hub.routes.common import TheHub, TheStorm
 from stormwatch.hub.store.documents import stored_storms
@@ -44,6 +44,6 @@ def storm(report: TheStorm) -> JSONResponse:
 @router.get("/metrics")
 def metrics(hub: TheHub) -> Response:
     scrape = Scrape(hub.settings.config.labels)
-    for part in (traffic, state, health):
+    for part in (traffic, quotas, costs, state, health):
         part.collect(hub, scrape)
     return Response(generate_latest(scrape), media_type=CONTENT_TYPE_LATEST)

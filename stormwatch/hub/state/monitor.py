@@ -11,19 +11,23 @@ from stormwatch.core.page_delivery import PageDelivery
 from stormwatch.core.policy import Scope
 from stormwatch.core.semantics import delays
 from stormwatch.core.storms import AutopilotNote, Storm
+from stormwatch.detect.costs.ledger import WasteLedger
 from stormwatch.detect.detector import Detector
 from stormwatch.detect.diagnosis.service_resolver import ServiceResolver
 from stormwatch.detect.report import Document, status_report, storm_report
 from stormwatch.detect.traffic.series import HORIZON
 from stormwatch.detect.traffic.sources import SourceChooser
 from stormwatch.detect.traffic.totals import TrafficTotals
+from stormwatch.detect.tuning import Tuning
 from stormwatch.hub.server.background import BackgroundJob
 from stormwatch.hub.server.health import HubHealth
 from stormwatch.hub.state.health_baseline import HealthBaseline
 from stormwatch.hub.state.history import ChartHistory
 from stormwatch.hub.state.names import HubLimiter
 from stormwatch.hub.state.pace import ReportingPace
+from stormwatch.hub.state.prices import PriceList
 from stormwatch.hub.state.recent import EVERYWHERE, RecentCounts
+from stormwatch.hub.state.spending import WastedDollars
 from stormwatch.hub.store import journal
 from stormwatch.hub.store.baselines import load_baselines, pack_baselines, replace_baselines
 from stormwatch.hub.store.database import Database
@@ -44,17 +48,20 @@ _AHEAD_SECONDS = 3  # A row dated further ahead than this was taken before the c
 class Monitor:
     """Feeds counts to the detector, the totals and the charts, and keeps the storms that the detector finds.
 
-    Hold `lock` while reading `totals`, `recent`, `health_baseline`, `detector` or `storms`. Each Storm in `storms` is a
-    copy that never changes, so it may be used after the lock is released.
+    Hold `lock` while reading `totals`, `recent`, `health_baseline`, `detector`, `waste` or `storms`. Each Storm in
+    `storms` is a copy that never changes, so it may be used after the lock is released.
     """
 
-    def __init__(self, database: Database, clock: Callable[[], float], new_detector: Callable[[], Detector]) -> None:
+    def __init__(self, database: Database, clock: Callable[[], float], tuning: Tuning) -> None:
         self._database = database
         self._clock = clock
-        self._new_detector = new_detector
+        self._tuning = tuning
         self.lock = threading.RLock()
         self.health = HubHealth(clock)
         self.totals = TrafficTotals()
+        self.prices = PriceList(tuning.price, self.totals)
+        self.waste = WasteLedger(self.prices.price_of)
+        self.wasted_dollars = WastedDollars(self.waste)
         self.health_baseline = HealthBaseline()
         self.heard_at: float | None = None  # When counts last arrived.
         self.storms: dict[str, Storm] = {}  # The open storms, and those that have ended since the hub started.
@@ -83,7 +90,7 @@ class Monitor:
             self.recent = RecentCounts()
             self.pace = ReportingPace()
             self.history = ChartHistory(self._database)
-            self.detector = self._new_detector()
+            self.detector = Detector(self._tuning)
             self.detector.restore([], baselines)
             self._sources = SourceChooser()
 
@@ -134,6 +141,7 @@ class Monitor:
                 known = self.storms.get(storm.id, storm)
                 storm.deliveries, storm.acknowledgement = known.deliveries, known.acknowledgement
                 storm.autopilot = known.autopilot
+                storm.cost = self.waste.cost_of(storm, known.cost, int(self._clock()))
                 self.annotate(storm)
                 self.storms[storm.id] = storm
             self._limiter.protect(still_open)
@@ -200,6 +208,9 @@ class Monitor:
             idle = int(now) - _IDLE_SECONDS
             self.totals.forget_before(idle)
             self._sources.forget_before(idle)
+            gone = set(self.waste.edges()) - self.known_edges()
+            self.waste.forget(gone)
+            self.wasted_dollars.forget(gone)
             self.recent.forget_idle(now)
             self.health_baseline.keep_only(self.totals.edges.keys() | self.totals.services.keys())
             ended = [storm.id for storm in self.storms.values() if not storm.is_open]
@@ -229,6 +240,7 @@ class Monitor:
                 records=self.health["records"],
                 skipped=self.health["skipped"],
                 undecided=self.detector.undecided,
+                now=self._clock(),
             )
 
     def recent_rows(self, seconds: int, scope: Scope = EVERYWHERE) -> list[Row]:
@@ -283,6 +295,7 @@ class Monitor:
         self.recent.add(counted, now)
         self.detector.add(counted)
         self.history.add(counted)
+        self.waste.add(counted)
         return counted
 
     def _forget_displaced(self) -> None:
@@ -294,6 +307,8 @@ class Monitor:
             names |= {Edge(*service, OTHER), Route(*service, OTHER)}
         for part in (self.totals, self.detector, self.recent, self.history, self.health_baseline, self._sources):
             part.forget(names)
+        self.waste.forget(names)
+        self.wasted_dollars.forget(names)
         self._edges_at_start -= names
         self._services_at_start -= names
 
@@ -324,6 +339,7 @@ class Monitor:
             if lately:
                 self.heard_at = max(self.heard_at or 0, *(row.second for row in lately))
         self.history.forget_saved(now)
+        self.waste.restart_totals()
 
 
 def _moved_to_present(storm: Storm, now: int) -> Storm:

@@ -1,0 +1,1 @@
+"""Works out what failed attempts have wasted, in attempts and in dollars."""

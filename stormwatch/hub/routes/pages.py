@@ -10,15 +10,17 @@ from stormwatch.core.page_delivery import FAILING_RECEIVER_REMEDY, failing_recei
 from stormwatch.detect.report import Document, storm_report
 from stormwatch.hub.auth.roles import Permission
 from stormwatch.hub.autopilot.report import autopilot_report
-from stormwatch.hub.routes.callers import Reader
+from stormwatch.hub.routes.callers import Reader, rights_of
 from stormwatch.hub.routes.common import TheHub, TheStorm, page
 from stormwatch.hub.views.connect import snippets
 from stormwatch.hub.views.edge import edge_page, storm_page
 from stormwatch.hub.views.history import audit_log, history
+from stormwatch.hub.views.maintenance import handling, maintenance, notices
 from stormwatch.hub.views.overview import ListChoice, models, overview
 from stormwatch.hub.views.post_mortem import summary
 from stormwatch.hub.views.sources import sources
 from stormwatch.web.render import render
+from stormwatch.web.storm_view import edge_of
 
 _Skip = Annotated[int, Query(ge=0, lt=2**31)]
 _Page = Annotated[int, Query(ge=1)]
@@ -34,6 +36,7 @@ class _Viewer:
         self, request: Request, hub: TheHub, caller: Reader, q: Annotated[str, Query(max_length=500)] = ""
     ) -> None:
         self.request, self.hub, self.caller, self.query = request, hub, caller, q
+        self.rights = rights_of(hub, caller)
 
     def show(self, template: str, values: Document) -> HTMLResponse:
         failing = [
@@ -56,6 +59,8 @@ class _Viewer:
             "query": self.query,
             "troubles": self.hub.health.troubles() + failing,
             "limits": self.hub.health.limits(),
+            "notices": notices(self.hub),
+            "shown_here": [],
             "now": self.hub.clock(),
         }
         return page(self.request, template, shared | values)
@@ -78,7 +83,8 @@ def show_models(viewer: Viewer, sort: str = "", page: _Page = 1) -> HTMLResponse
 
 @router.get("/storms/{storm_id}")
 def show_storm(viewer: Viewer, storm: TheStorm, asked_range: _Range = "") -> HTMLResponse:
-    return viewer.show("edge.html", storm_page(viewer.hub, storm, asked_range))
+    values = handling(viewer.hub, viewer.rights, edge_of(storm), storm["id"])
+    return viewer.show("edge.html", storm_page(viewer.hub, storm, asked_range) | values)
 
 
 @router.get("/storms/{storm_id}/summary.md")
@@ -93,7 +99,13 @@ def show_edge(viewer: Viewer, asked_range: _Range = "") -> HTMLResponse:
         raise HTTPException(404, "This link does not name a service.")
     storms = [storm for storm in viewer.hub.monitor.open_storms() if storm.edge == edge]
     storm = storm_report(max(storms, key=lambda storm: storm.paging)) if storms else None
-    return viewer.show("edge.html", edge_page(viewer.hub, edge, storm, asked_range))
+    values = handling(viewer.hub, viewer.rights, edge, storm["id"] if storm else None)
+    return viewer.show("edge.html", edge_page(viewer.hub, edge, storm, asked_range) | values)
+
+
+@router.get("/maintenance")
+def show_maintenance(viewer: Viewer) -> HTMLResponse:
+    return viewer.show("maintenance.html", maintenance(viewer.hub, viewer.rights))
 
 
 @router.get("/history")

@@ -13,7 +13,7 @@ class AuditEntry(NamedTuple):
     at: float
     actor: str
     action: str
-    subject: str  # A switch's id, or the name of a token or a service.
+    subject: str  # The id of a switch, a silence or a storm, or the name of a token or a service.
     reason: str
     detail: dict[str, Any]
 
@@ -35,9 +35,9 @@ def latest(
     return _load(connection, query.order_by(schema.audit.c.id.desc()).offset(skip).limit(limit))
 
 
-def about(connection: Connection, switch_ids: list[str]) -> list[tuple[int, AuditEntry]]:
-    """The entries about these switches, oldest first, each with its id."""
-    query = _ALL.where(schema.audit.c.subject.in_(switch_ids), schema.audit.c.action.like("switch%"))
+def about(connection: Connection, subjects: list[str], topic: str = "switch") -> list[tuple[int, AuditEntry]]:
+    """The entries about these subjects whose action starts with `topic`, oldest first, each with its id."""
+    query = _ALL.where(schema.audit.c.subject.in_(subjects), schema.audit.c.action.startswith(topic))
     return _load(connection, query.order_by(schema.audit.c.id))
 
 

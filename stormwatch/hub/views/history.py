@@ -16,7 +16,14 @@ from stormwatch.hub.views.search import ScannedPage, matches, scan
 from stormwatch.web.render import standing_of
 
 _KINDS = {kind.value: kind.value.replace("_", " ") for kind in StormKind}
-_TOPICS = {"switch": "Switches", "token": "Tokens", "service": "Services", "autopilot": "Pauses of the autopilot"}
+_TOPICS = {
+    "switch": "Switches",
+    "silence": "Silences",
+    "storm": "Acknowledgements",
+    "token": "Tokens",
+    "service": "Services",
+    "autopilot": "Pauses of the autopilot",
+}
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 

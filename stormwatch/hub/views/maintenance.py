@@ -9,6 +9,9 @@ from stormwatch.hub.auth.operators import OperatorRights
 from stormwatch.hub.hub import Hub
 from stormwatch.hub.silences.report import silence_reports
 from stormwatch.hub.silences.silence import Silence, SilenceState, scope_of
+from stormwatch.hub.store import audit
+from stormwatch.hub.store.silences import ending_after
+from stormwatch.hub.switches.audit_wording import worded_entry
 from stormwatch.hub.switches.report import switch_report
 
 _INCIDENTS_SHOWN = 3
@@ -49,6 +52,17 @@ def handling(hub: Hub, rights: OperatorRights, edge: Edge, storm_id: str | None)
         "scheduled": [switch_report(hub, each) | {"may_change": rights.may(each.scope)} for each in scheduled],
         "shown_here": ["silences", *([storm.incident_id] if storm and storm.acknowledgement else [])],
     }
+
+
+def handling_entries(hub: Hub, reports: list[Document], start: float, end: float) -> list[Document]:
+    """The audit log's entries on who acknowledged these storms, and who silenced them between `start` and `end`."""
+    storms = [storm for report in reports if (storm := hub.monitor.storm(report["id"]))]
+    with hub.database.reading() as connection:
+        in_force = [each for each in ending_after(connection, start) if each.starts_at < min(end, each.ends_at)]
+        silence_ids = [each.id for each in in_force if any(each.covers(scope_of(storm)) for storm in storms)]
+        entries = audit.about(connection, silence_ids, "silence")
+        entries += audit.about(connection, [storm.id for storm in storms], "storm")
+    return [worded_entry(*each) for each in entries]
 
 
 def _silences(hub: Hub, rights: OperatorRights, silences: list[Silence]) -> list[Document]:

@@ -58,6 +58,7 @@ def overview(hub: Hub, fleet: FleetSnapshot, asked: ListChoice) -> Document:
         storms = worst_first(hub.monitor.open_storm_reports())
         chains = chain_reports(hub.monitor.totals)
     switches = [switch_report(hub, switch) for switch in hub.switch_manager.live.values()]
+    scheduled = [switch_report(hub, switch) for switch in hub.switch_manager.scheduled.values()]
     spots = blind_spots(hub)
     standing = fleet_standing(hub, storms, spots)
     rows = [row for row in fleet.edges if asked.model in ("", row["model"])]
@@ -73,7 +74,8 @@ def overview(hub: Hub, fleet: FleetSnapshot, asked: ListChoice) -> Document:
         "known": hub.monitor.heard_at is not None or bool(storms),
         "storms": storms[:_STORMS_SHOWN],
         "more_storms": max(len(storms) - _STORMS_SHOWN, 0),
-        "switches": switches,
+        "switches": switches + scheduled,
+        "shown_here": [storm["incident_id"] for storm in storms[:_STORMS_SHOWN] if storm["acknowledged_by"]],
         "charted": charted,
         "charts": charted and _charts(hub, charted),
         "models": fleet.models[:_MODELS_SHOWN],

@@ -87,8 +87,8 @@ def test_every_page_says_who_has_a_storm_and_what_is_silenced(hub):
         assert "ilenced" in page
         assert not any(words in page for words in ("No retry storm", "It is over", "Paged through"))
     summary = hub.api.get(f"/storms/{storm['id']}/summary.md").text
-    assert "Acknowledged the storm" in summary
-    assert "Added the silence" in summary
+    assert "acknowledged the storm." in summary
+    assert "for service chat began. Upgrade" in summary
 
 
 def test_a_scheduled_switch_is_in_no_policy_until_it_starts_on_time_across_a_restart(hub):

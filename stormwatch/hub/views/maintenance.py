@@ -4,6 +4,7 @@ from dataclasses import asdict
 
 from stormwatch.core.keys import Edge
 from stormwatch.core.policy import ANY, Level, Scope
+from stormwatch.core.switch_phrases import scope_name
 from stormwatch.detect.report import Document, iso_time, storm_report
 from stormwatch.hub.auth.operators import OperatorRights
 from stormwatch.hub.hub import Hub
@@ -11,7 +12,6 @@ from stormwatch.hub.silences.report import silence_reports
 from stormwatch.hub.silences.silence import Silence, SilenceState, scope_of
 from stormwatch.hub.store import audit
 from stormwatch.hub.store.silences import ending_after
-from stormwatch.hub.switches.audit_wording import worded_entry
 from stormwatch.hub.switches.report import switch_report
 
 _INCIDENTS_SHOWN = 3
@@ -54,15 +54,21 @@ def handling(hub: Hub, rights: OperatorRights, edge: Edge, storm_id: str | None)
     }
 
 
-def handling_entries(hub: Hub, reports: list[Document], start: float, end: float) -> list[Document]:
-    """The audit log's entries on who acknowledged these storms, and who silenced them between `start` and `end`."""
+def handling_events(hub: Hub, reports: list[Document], start: float, end: float) -> list[tuple[str, str]]:
+    """For a timeline: who acknowledged these storms, and which silences covered them between `start` and `end`."""
     storms = [storm for report in reports if (storm := hub.monitor.storm(report["id"]))]
     with hub.database.reading() as connection:
-        in_force = [each for each in ending_after(connection, start) if each.starts_at < min(end, each.ends_at)]
-        silence_ids = [each.id for each in in_force if any(each.covers(scope_of(storm)) for storm in storms)]
-        entries = audit.about(connection, silence_ids, "silence")
-        entries += audit.about(connection, [storm.id for storm in storms], "storm")
-    return [worded_entry(*each) for each in entries]
+        silences = [each for each in ending_after(connection, start) if each.starts_at <= min(end, each.ends_at)]
+        entries = audit.about(connection, [storm.id for storm in storms], "storm")
+    events = [(entry.at, f"{entry.actor} acknowledged the storm. {entry.reason}".strip()) for _, entry in entries]
+    for each in silences:
+        if any(each.covers(scope_of(storm)) for storm in storms):
+            scope = scope_name(asdict(each.scope))
+            events.append((each.starts_at, f"The silence that {each.actor} added for {scope} began. {each.reason}"))
+            if each.ends_at <= end:
+                ending = f"{each.ended_by} ended the silence" if each.ended_by else "Time ran out on the silence"
+                events.append((each.ends_at, f"{ending} for {scope}."))
+    return [(iso_time(at) or "", text) for at, text in events]
 
 
 def _silences(hub: Hub, rights: OperatorRights, silences: list[Silence]) -> list[Document]:

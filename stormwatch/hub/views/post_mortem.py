@@ -9,7 +9,7 @@ from stormwatch.detect.report import Document, iso_time
 from stormwatch.hub.hub import Hub
 from stormwatch.hub.views.edge import complete_until
 from stormwatch.hub.views.incident import changes_to, storms_of_incident, switches_during
-from stormwatch.hub.views.maintenance import handling_entries
+from stormwatch.hub.views.maintenance import handling_events
 from stormwatch.web.course import CLOSING_NOTES, StormCourse, course_of, lasted
 from stormwatch.web.storm_view import edge_of, storm_span
 from stormwatch.web.timeline import REFUSED
@@ -40,9 +40,8 @@ def summary(hub: Hub, storm: Document) -> Document:
     # What the autopilot did to a switch is in the audit log. These are the times when it did nothing, and why.
     notes = (note for each in storms for note in each["autopilot"] if not note["switch_id"])
     events += dict.fromkeys((note["at"], note["text"]) for note in notes)
-    events += map(
-        _audit_event, [*changes_to(hub, switches), *handling_entries(hub, storms[:_MOST_STORMS], start, closed)]
-    )
+    events += map(_switch_event, changes_to(hub, switches))
+    events += handling_events(hub, storms[:_MOST_STORMS], start, closed)
     return {
         "storm": storm,
         "storms": storms,
@@ -105,7 +104,7 @@ def _delivery_events(storms: list[Document]) -> list[tuple[str, str]]:
     return [(at, sentence) for sentence, at in times.items()]
 
 
-def _audit_event(entry: Document) -> tuple[str, str]:
-    is_new = entry["action"] in ("switch_set", "switch_tried", "switch_scheduled", "silence_added")
+def _switch_event(entry: Document) -> tuple[str, str]:
+    is_new = entry["action"] in ("switch_set", "switch_tried", "switch_scheduled")
     scope = f" for {scope_name(entry['detail']['scope'])}" if is_new else ""
     return entry["at"], f"{entry['actor']}: {entry['what']}{scope}. {entry['reason']}".strip()

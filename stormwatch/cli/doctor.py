@@ -48,6 +48,10 @@ def doctor(
     loaded, results = check_config(config)
     edges, hub_results = check_hubs(hub_address(hub))
     results += [*hub_results, *check_sampling(edges), *check_python(python)]
+    if loaded and loaded.oidc:
+        from stormwatch.cli.checks.oidc import check_oidc
+
+        results += check_oidc(loaded.oidc, loaded.public_url)
     if loaded is None:
         results.append(CheckResult("log", CheckStatus.SKIPPED, "Logs cannot be checked until the config is valid."))
     else:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from stormwatch.cli import autopilot, gateway, notify, silence, switch, token
+from stormwatch.cli import autopilot, gateway, notify, session, silence, switch, token
 from stormwatch.cli.analyze import analyze
 from stormwatch.cli.backup import backup
 from stormwatch.cli.check import check
@@ -45,6 +45,7 @@ app.add_typer(silence.app, name="silence")
 app.add_typer(autopilot.app, name="autopilot")
 app.add_typer(gateway.app, name="gateway")
 app.add_typer(token.app, name="token")
+app.add_typer(session.app, name="session")
 app.add_typer(notify.app, name="notify")
 
 

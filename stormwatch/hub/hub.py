@@ -75,7 +75,7 @@ class Hub:
         self.pager = Pager(
             settings, self.database, self.monitor, self.switch_manager, self.silences, clock, lambda: self.leading
         )
-        self.token_store = TokenStore(self.database, clock, settings.operator_token)
+        self.token_store = TokenStore(self.database, clock, settings.operator_token, settings.config.oidc)
         self.token_store.make_first_token(settings.data / TOKEN_FILE)
         self._ramping = BackgroundJob(self._ramp, inline=self.database.shared)
         self._tidying = BackgroundJob(self._tidy, inline=self.database.shared)

@@ -91,7 +91,8 @@ def test_a_hub_that_others_can_reach_opens_only_the_way_in(tmp_path, settings):
     with clocked_hub(tmp_path, **settings) as hub:
         open_paths = {path for method, path in every_route() if hub.anonymous.request(method, path).status_code != 401}
 
-        assert open_paths == {"/healthz", "/sign-in", "/sign-out", "/static/{name}", "/runbooks/{name}"}
+        signing_in = {"/sign-in", "/sign-out", "/oidc/start", "/oidc/callback"}
+        assert open_paths == {"/healthz", "/static/{name}", "/runbooks/{name}", *signing_in}
         assert "flip" in allowed(hub.api)
 
 

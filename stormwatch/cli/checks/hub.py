@@ -4,19 +4,21 @@ import os
 import ssl
 import time
 from contextlib import closing
+from datetime import datetime
 from email.utils import parsedate_to_datetime
 from typing import Any
 
 import httpx
 
 from stormwatch.cli.checks.result import Check, CheckResult, CheckStatus
+from stormwatch.core.access_scope import AccessScope
 from stormwatch.core.page_delivery import FAILING_RECEIVER_REMEDY, failing_receiver_sentence
 from stormwatch.core.switch_phrases import duration
-from stormwatch.core.wire import POLICY_PATH
 from stormwatch.link.connection import HubAddress, HubConnection, HubError
 
 _TIMEOUT = 5
 _CLOCK_TOLERANCE = 5  # The Date header has whole seconds only, and the hub updates it once a second.
+_EXPIRES_SOON = 7 * 86_400
 _MAKE_ONE = "Ask an operator to run `stormwatch token create NAME --role agent`, and put it in STORMWATCH_TOKEN."
 _hub, _token, _clock, _paging = Check("hub"), Check("token"), Check("clock"), Check("paging")
 
@@ -64,36 +66,38 @@ def _check_health(hub: HubAddress) -> CheckResult:
 
 
 def _check_token(connection: HubConnection, has_token: bool, seen: dict[str, Any]) -> CheckResult:
-    """Work out the token's role from what the hub lets it read. The hub's status is added to `seen`."""
-
-    def read(path: str) -> Any:
-        try:
-            return connection.request("GET", path)
-        except HubError as error:
-            if error.status != 403:
-                raise
-            return None
-
+    """Ask the hub what the token may do. The hub's status is added to `seen`, if the token may read it."""
     try:
-        connection.request("GET", POLICY_PATH)
-        status = read("/api/v1/status")
-        is_operator = has_token and read("/api/v1/tokens") is not None
+        caller = connection.request("GET", "/api/v1/whoami")
+        seen |= connection.request("GET", "/api/v1/status") if "read" in caller["permissions"] else {}
     except HubError as error:
         text = "There is no token, and this hub needs one." if error.status == 401 and not has_token else str(error)
         return _token.failed(text, _MAKE_ONE)
-    seen |= status if isinstance(status, dict) else {}
     if not has_token:
         text = "There is no token. This machine does not need one to send counts or to read."
         return _token.ok(text, "To turn on a switch, you need an operator's token.")
-    if status is None:
-        return _token.ok("The token's role is agent: it sends counts and obeys switches.")
-    if not is_operator:
+    text, remedy = _role(caller["permissions"])
+    [scope] = (AccessScope(tuple(each["environments"]), tuple(each["services"])) for each in caller["scopes"])
+    text += "" if scope.is_unlimited else f" It is only for {scope}."
+    if expiry := caller["expires_at"]:
+        text += f" It expires at {expiry}."
+        if datetime.fromisoformat(expiry).timestamp() - time.time() < _EXPIRES_SOON:
+            return _token.warning(text, "Replace it before then, with one from `stormwatch token create`.")
+    return _token.ok(text, remedy)
+
+
+def _role(permissions: list[str]) -> tuple[str, str]:
+    """A sentence on the role that has these permissions, and advice on its use."""
+    if "read" not in permissions:
+        return "The token's role is agent: it sends counts and obeys switches.", ""
+    if "operate" not in permissions:
         text = "The token's role is viewer: it reads, but cannot send counts or flip a switch."
-        return _token.ok(text, f"An app, tailer or gateway needs an agent's token. {_MAKE_ONE}")
+        return text, f"An app, tailer or gateway needs an agent's token. {_MAKE_ONE}"
     if os.environ.get("STORMWATCH_TOKEN", "").strip():
-        text = "The token's role is operator: it can do everything."
-        return _token.ok(text, "Give apps an agent's token instead, which cannot flip a switch.")
-    return _token.ok("Commands use the operator's token from this user's own hub. Apps do not.")
+        ability = "do everything" if "manage" in permissions else "flip switches"
+        advice = "Give apps an agent's token instead, which cannot flip a switch."
+        return f"The token's role is operator: it can {ability}.", advice
+    return "Commands use the operator's token from this user's own hub. Apps do not.", ""
 
 
 def _check_receivers(receivers: list[dict[str, Any]]) -> list[CheckResult]:

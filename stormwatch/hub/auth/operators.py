@@ -65,7 +65,15 @@ class OperatorRights:
             for token in self.hub.token_store.valid_tokens()
             if Permission.OPERATE in token.permissions and all(token.scope.includes(each) for each in asked)
         ]
-        names = [f"the token {token.name}" for token in sorted(able, key=lambda token: token.scope.is_unlimited)]
+        scoped = [(f"the token {token.name}", token.scope) for token in able]
+        oidc = self.hub.settings.config.oidc
+        people = [
+            (name, rule.scope)
+            for rule in (oidc.access if oidc else ())
+            if rule.role == "operator" and all(rule.scope.includes(each) for each in asked)
+            for name in (*(f"the group {group}" for group in rule.groups), *rule.emails)
+        ]
+        names = list(dict.fromkeys(name for name, _ in sorted(people + scoped, key=lambda each: each[1].is_unlimited)))
         return f"Ask someone who can: {some_of(names)}." if names else "Ask whoever runs the hub."
 
     def _limit(self) -> str:

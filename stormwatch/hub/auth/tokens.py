@@ -1,4 +1,4 @@
-"""Stores API tokens, and the browser sessions that were opened with them. Only hashes of the secrets are stored."""
+"""Stores API tokens, and the sessions of browsers that have signed in. Only hashes of the secrets are stored."""
 
 import hashlib
 import itertools
@@ -10,11 +10,14 @@ import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 from sqlalchemy import Connection, select
 
 from stormwatch.core.access_scope import UNLIMITED, AccessScope
+from stormwatch.hub.auth.oidc.config import OidcConfig, fold_email
+from stormwatch.hub.auth.oidc.people import Identity, Person, person_of
 from stormwatch.hub.auth.roles import Permission, Role, Token
 from stormwatch.hub.errors import BadRequestError, ConflictError, NotFoundError
 from stormwatch.hub.store import audit, schema
@@ -25,11 +28,23 @@ from stormwatch.hub.switches.switch import AUTOPILOT
 logger = logging.getLogger("stormwatch.hub")
 
 SESSION_SECONDS = 30 * 86_400
-MAX_SESSIONS = 1000  # The limit is for each token. Past it, the oldest session is signed out.
+MAX_SESSIONS = 1000  # The limit is for each token or person. Past it, the oldest session is signed out.
 FROM_ENVIRONMENT = "STORMWATCH_OPERATOR_TOKEN"
 _NAME = re.compile(r"(?=.{1,64}$)\w(?: ?[\w.@+-])*")
 _RESERVED_NAMES = ("stormwatch", AUTOPILOT, FROM_ENVIRONMENT)  # The audit log uses these names for other actors.
 _LONGEST_LIFE = 3650 * 86_400
+
+
+class _Session(NamedTuple):
+    """A browser's sign-in, made either with a token or through the identity provider."""
+
+    token_id: str
+    expires_at: float
+    identity: Identity | None = None
+
+    @property
+    def owner(self) -> tuple[str, str]:
+        return self.token_id, self.identity.subject if self.identity else ""
 
 
 class TokenStore:
@@ -38,12 +53,15 @@ class TokenStore:
     Lookups read only the copy, so they are safe to make on the event loop.
     """
 
-    def __init__(self, database: Database, clock: Callable[[], float], operator_token: str = "") -> None:
+    def __init__(
+        self, database: Database, clock: Callable[[], float], operator_token: str = "", oidc: OidcConfig | None = None
+    ) -> None:
+        self._oidc = oidc
         self._database = database
         self._clock = clock
         self._lock = threading.Lock()
         self._tokens: dict[str, Token] = {}
-        self._sessions: dict[str, tuple[str, float]] = {}  # Maps a cookie's hash to its token's id and its expiry.
+        self._sessions: dict[str, _Session] = {}  # The key is the hash of the cookie.
         self._used_at: dict[str, float] = {}  # When this hub last accepted each token, by its id.
         self._saved_uses: dict[str, float] = {}
         token = Token(_hashed(operator_token), FROM_ENVIRONMENT, Role.OPERATOR, clock())
@@ -69,14 +87,29 @@ class TokenStore:
         token = self._tokens.get(_hashed(secret))
         return token if token and token.has_expired(self._clock()) else None
 
-    def by_session(self, cookie: str) -> Token | None:
-        token_id, expires_at = self._sessions.get(_hashed(cookie), ("", 0))
-        return self._use(token_id) if self._clock() < expires_at else None
+    def by_session(self, cookie: str) -> Token | Person | None:
+        session = self._sessions.get(_hashed(cookie))
+        holder = session and self._holder(session)
+        return self._use(holder.id) if isinstance(holder, Token) else holder
+
+    def find_session(self, cookie: str) -> Token | Person | None:
+        """Like `by_session`, but it also looks in the database, for a session that another hub has just opened."""
+        if self._database.shared and (key := _hashed(cookie)) not in self._sessions:
+            with self._database.reading() as connection:
+                is_stored = connection.scalar(select(schema.sessions.c.id).where(schema.sessions.c.id == key))
+            if is_stored:
+                self.reload()
+        return self.by_session(cookie)
+
+    def open_sessions(self) -> list[tuple[Token | Person, float]]:
+        """The holder and the expiry of each session that is valid, in order of name."""
+        found = [(holder, each.expires_at) for each in self._sessions.values() if (holder := self._holder(each))]
+        return sorted(found, key=lambda each: (each[0].name, each[1]))
 
     def why_ended(self, cookie: str) -> str:
         """Why a session that is not valid has ended, as a clause for its holder."""
-        if session := self._sessions.get(_hashed(cookie)):
-            if (token := self._tokens.get(session[0])) is None:
+        if (session := self._sessions.get(_hashed(cookie))) and session.token_id:
+            if (token := self._tokens.get(session.token_id)) is None:
                 return "your token was revoked"
             if token.has_expired(self._clock()):
                 return "your token expired"
@@ -157,12 +190,14 @@ class TokenStore:
             audit.append(connection, entry)
         return token
 
-    def open_session(self, token: Token) -> str:
-        """Start a browser session for this token, and return the value for its cookie."""
+    def open_session(self, holder: Token | Identity, seconds: float = SESSION_SECONDS) -> str:
+        """Start a browser session for this token or person, and return the value for its cookie."""
         cookie, now = secrets.token_urlsafe(32), self._clock()
-        session = {"id": _hashed(cookie), "token_id": token.id, "expires_at": now + SESSION_SECONDS}
+        new = _Session(holder.id, now + seconds) if isinstance(holder, Token) else _Session("", now + seconds, holder)
+        session = {"id": _hashed(cookie), "token_id": new.token_id, "expires_at": new.expires_at}
+        session["person"] = msgspec.to_builtins(new.identity)
         with self._changing() as connection:
-            own = sorted((until, key) for key, (owner, until) in self._sessions.items() if owner == token.id)
+            own = sorted((each.expires_at, key) for key, each in self._sessions.items() if each.owner == new.owner)
             surplus = schema.sessions.c.id.in_([key for _, key in own[: 1 - MAX_SESSIONS]])
             connection.execute(schema.sessions.delete().where(surplus | (schema.sessions.c.expires_at < now)))
             connection.execute(schema.sessions.insert().values(session))
@@ -172,6 +207,26 @@ class TokenStore:
         if _hashed(cookie) in self._sessions:
             with self._changing() as connection:
                 connection.execute(schema.sessions.delete().where(schema.sessions.c.id == _hashed(cookie)))
+
+    def end_sessions(self, name: str | None, actor: str) -> int:
+        """End the sessions of whoever has this name or e-mail address, or all with None. Return how many there were."""
+
+        def is_meant(session: _Session) -> bool:
+            if session.identity is None:
+                return session.token_id in self._tokens and self._tokens[session.token_id].name == name
+            email = session.identity.verified_email
+            return session.identity.name == name or (bool(email) and fold_email(email) == fold_email(name or ""))
+
+        with self._changing() as connection:
+            meant = {key: each for key, each in self._sessions.items() if name is None or is_meant(each)}
+            valid = sum(self._holder(each) is not None for each in meant.values())
+            if name is not None and not meant:
+                raise NotFoundError(f"Nobody called {name[:300]!r} is signed in. See `stormwatch session list`.")
+            every = schema.sessions.delete()
+            connection.execute(every if name is None else every.where(schema.sessions.c.id.in_(meant)))
+            entry = audit.AuditEntry(self._clock(), actor, "sessions_ended", name or "everyone", "", {"count": valid})
+            audit.append(connection, entry)
+        return valid
 
     @contextmanager
     def _changing(self) -> Iterator[Connection]:
@@ -189,7 +244,19 @@ class TokenStore:
             for row in rows
         ]
         self._tokens = {token.id: token for token in (*tokens, *self._from_environment)}
-        self._sessions = {row.id: (row.token_id, row.expires_at) for row in connection.execute(select(schema.sessions))}
+        self._sessions = {
+            row.id: _Session(row.token_id, row.expires_at, row.person and msgspec.convert(row.person, Identity))
+            for row in connection.execute(select(schema.sessions))
+        }
+
+    def _holder(self, session: _Session) -> Token | Person | None:
+        """Who a session belongs to, if it is valid. A person's rights follow the config that the hub has now."""
+        if self._clock() >= session.expires_at:
+            return None
+        if session.identity:
+            return person_of(session.identity, self._oidc)
+        token = self._tokens.get(session.token_id)
+        return None if token is None or token.has_expired(self._clock()) else token
 
     def _insert(
         self,

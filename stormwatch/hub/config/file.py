@@ -11,6 +11,7 @@ from pydantic import Field, ValidationError, field_validator
 
 from stormwatch.core.errors import ExplainedError
 from stormwatch.detect.tuning import Tuning
+from stormwatch.hub.auth.oidc.config import OidcConfig
 from stormwatch.hub.autopilot.config import AutopilotConfig
 from stormwatch.hub.config.errors import explain
 from stormwatch.hub.config.overrides import apply_override, override_names
@@ -46,6 +47,7 @@ class Config(Table):
     prometheus: list[PrometheusConfig] = []
     # The port for OTLP over gRPC, on the host that --listen names.
     grpc_port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    oidc: OidcConfig | None = None
     labels: dict[str, dict[str, str]] = {}
     receivers: list[Annotated[Alertmanager | PagerDuty | Slack | Webhook, Field(discriminator="kind")]] = []
 
@@ -60,6 +62,8 @@ class Config(Table):
             raise ValueError("public_url must be an http:// or https:// address, since pages link to it")
         if self.trace_url and not re.match(r"https?://.*\{trace_id\}", self.trace_url):
             raise ValueError("trace_url must be an http:// or https:// address with {trace_id} in it")
+        if self.oidc and not self.public_url:
+            raise ValueError("[oidc] needs public_url, since the identity provider sends people back to it")
         check_rules(self.labels)
         if len({receiver.name for receiver in self.receivers}) < len(self.receivers):
             raise ValueError("two receivers have the same name")

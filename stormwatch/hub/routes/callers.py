@@ -9,6 +9,7 @@ from stormwatch.core.access_scope import UNLIMITED, AccessScope
 from stormwatch.core.wire import TOKEN_HEADER
 from stormwatch.detect.report import iso_time
 from stormwatch.hub.auth.local import is_loopback
+from stormwatch.hub.auth.oidc.people import Person
 from stormwatch.hub.auth.operators import OperatorRights
 from stormwatch.hub.auth.reporting import ReportingLimit
 from stormwatch.hub.auth.roles import Permission, Token
@@ -32,22 +33,23 @@ _WORDING = {
 class ApiCaller(NamedTuple):
     """Who sent a request, and what they may do."""
 
-    name: str | None  # The name of the caller's token, or None if the caller sent no token.
+    name: str | None  # The name of the caller's token or of the person, or None if the caller has neither.
     permissions: Permission
     scopes: tuple[AccessScope, ...] = (UNLIMITED,)  # The services that the caller may act on, or report for.
+    is_person: bool = False  # The caller signed in through the identity provider.
+    expires_at: float | None = None  # When the caller's token expires.
     signed_out: str = ""  # If the caller is a browser whose sign-in has ended, a sentence that says why.
 
 
 def identify(request: Request) -> ApiCaller:
     """Identify the caller by a token, or else by a session cookie. A local caller with neither may send and read."""
     hub: Hub = request.app.state.hub
-    if (secret := _token_secret(request)) is not None:
-        token = known_token(hub, secret)
-        return ApiCaller(token.name, token.permissions, token.scopes)
+    if (secret := token_secret(request)) is not None:
+        return _caller(known_token(hub, secret))
     if (cookie := request.cookies.get(COOKIE)) and (signed_in := hub.token_store.by_session(cookie)):
         if request.method not in ("GET", "HEAD"):
             require_own_page(request)
-        return ApiCaller(signed_in.name, signed_in.permissions, signed_in.scopes)
+        return _caller(signed_in)
     permissions = Permission.SEND | Permission.READ if _is_local(request, hub) else Permission(0)
     return ApiCaller(None, permissions, signed_out=why_signed_out(request, hub))
 
@@ -95,6 +97,8 @@ def require(caller: ApiCaller, permissions: Permission) -> ApiCaller:
         raise _unauthorized(caller.signed_out)
     if caller.name is None:
         raise _unauthorized(f"This needs {token}: set STORMWATCH_TOKEN, or send `Authorization: Bearer TOKEN`.")
+    if caller.is_person:
+        raise HTTPException(403, f"{caller.name} may not {action}. It needs {token}.")
     raise HTTPException(403, f"The token {caller.name!r} may not {action}. Use {token}.")
 
 
@@ -125,7 +129,13 @@ ScopedOperator = Annotated[OperatorRights, Depends(_scoped_operator)]
 Reader = Annotated[ApiCaller, Depends(needs(Permission.READ))]
 
 
-def _token_secret(request: Request) -> str | None:
+def _caller(holder: Token | Person) -> ApiCaller:
+    if isinstance(holder, Person):
+        return ApiCaller(holder.name, holder.permissions, holder.scopes, is_person=True)
+    return ApiCaller(holder.name, holder.permissions, holder.scopes, expires_at=holder.expires_at)
+
+
+def token_secret(request: Request) -> str | None:
     """The token in the request. A client sends it in TOKEN_HEADER if `Authorization` holds its login for a proxy."""
     scheme, _, secret = request.headers.get("authorization", "").partition(" ")
     return request.headers.get(TOKEN_HEADER) or (secret if scheme.lower() == "bearer" else None)

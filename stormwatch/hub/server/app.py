@@ -17,16 +17,19 @@ from stormwatch.hub.routes import (
     assets,
     autopilot,
     counts,
+    oidc,
     pages,
     paging,
     policy,
     services,
+    sessions,
     sign_in,
     silences,
     status,
     switches,
     tokens,
     traces,
+    whoami,
 )
 from stormwatch.hub.routes.callers import needs
 from stormwatch.hub.routes.common import page
@@ -47,6 +50,7 @@ def create_app(hub: Hub) -> FastAPI:
     app.state.span_queue = IngestQueue(hub.health)
     app.state.span_threads = anyio.CapacityLimiter(1)
     app.state.fleet = FleetCache(hub.monitor)
+    app.state.identity_provider = oidc.identity_provider(hub)
     app.state.waiters = policy.PolicyWaiters()
     hub.switch_manager.on_new_policy = app.state.waiters.wake
     # Sign-in and assets are open to everyone. The others check permissions inside each route that needs one.
@@ -57,7 +61,9 @@ def create_app(hub: Hub) -> FastAPI:
         switches.router,
         silences.router,
         autopilot.router,
+        whoami.router,
         sign_in.router,
+        oidc.router,
         assets.router,
     ):
         app.include_router(router)
@@ -67,6 +73,7 @@ def create_app(hub: Hub) -> FastAPI:
         (pages.router, Permission.READ),
         (services.router, Permission.OPERATE),
         (tokens.router, Permission.MANAGE),
+        (sessions.router, Permission.MANAGE),
     ):
         app.include_router(router, dependencies=[Depends(needs(permission))])
 
@@ -84,23 +91,23 @@ def create_app(hub: Hub) -> FastAPI:
         unrouted = error.detail == HTTPStatus.NOT_FOUND.phrase
         if unrouted and request.scope["raw_path"].endswith(b"/") and request.scope["raw_path"].strip(b"/"):
             return _without_trailing_slash(request)
-        response = _error(request, error.status_code, _NO_SUCH_PATH if unrouted else error.detail)
+        response = await _error(request, error.status_code, _NO_SUCH_PATH if unrouted else error.detail)
         response.headers.update(error.headers or {})
         return response
 
     @app.exception_handler(RequestError)
     async def request_error(request: Request, error: RequestError) -> Response:
-        return _error(request, error.status, str(error))
+        return await _error(request, error.status, str(error))
 
     @app.exception_handler(RequestValidationError)
     async def validation_error(request: Request, error: RequestValidationError) -> Response:
         faults = [f"{'.'.join(map(str, fault['loc'][1:])) or 'body'}: {fault['msg']}" for fault in error.errors()]
-        return _error(request, 400, "; ".join(faults[:5]))
+        return await _error(request, 400, "; ".join(faults[:5]))
 
     @app.exception_handler(StoreError)
     async def store_error(request: Request, error: StoreError) -> Response:
         hub.health.store_failed(error)
-        return _error(
+        return await _error(
             request, 503, str(error) + ("" if request.method == "GET" else " Try again once the database is back.")
         )
 
@@ -115,12 +122,12 @@ def _without_trailing_slash(request: Request) -> Response:
     return RedirectResponse(f"{address}?{query}" if query else address)
 
 
-def _error(request: Request, code: int, message: str) -> Response:
+async def _error(request: Request, code: int, message: str) -> Response:
     """An error in the form that the caller expects: OTLP for an exporter, HTML for a browser, and otherwise JSON."""
     if request.url.path == traces.TRACES_PATH:
         return traces.otlp_response(request, Status(message=message), code)
     if request.method == "GET" and "text/html" in request.headers.get("accept", ""):
         if code == 401:
-            return sign_in.redirect_to_form(request)
+            return await sign_in.redirect_to_form(request)
         return page(request, "problem.html", {"message": message}, code)
     return JSONResponse({"error": message}, code)

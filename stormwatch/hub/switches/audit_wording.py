@@ -27,6 +27,7 @@ _ACTIONS = {
     "storm_acknowledged": "Acknowledged the storm {subject}",
     "token_created": "Created the {role} token {subject}",
     "token_revoked": "Revoked the {role} token {subject}",
+    "sessions_ended": "Signed out {subject}",
     "service_forgotten": "Forgot the retired service {subject}",
 }
 

@@ -5,7 +5,7 @@ async function signIn(token) {
     byId("problem").textContent = error.message;
     return;
   }
-  const next = new URL(new URLSearchParams(location.search).get("next") ?? root, root);
+  const next = new URL(byId("sign-in").dataset.next, root);
   location.replace(next.href.startsWith(root.href) ? next : root);
 }
 

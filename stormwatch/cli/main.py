@@ -15,6 +15,7 @@ from stormwatch.cli.doctor import doctor
 from stormwatch.cli.export import export
 from stormwatch.cli.forget import forget
 from stormwatch.cli.proxy import proxy
+from stormwatch.cli.risks import risks
 from stormwatch.cli.serve import serve
 from stormwatch.cli.simulate import simulate
 from stormwatch.cli.status import status
@@ -29,6 +30,7 @@ for command in (
     analyze,
     serve,
     status,
+    risks,
     silence.ack,
     forget,
     tail,

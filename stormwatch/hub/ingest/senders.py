@@ -53,6 +53,7 @@ class SenderRegistry:
         self._local: dict[str, SenderStatus] = {}
         self._remote: list[SenderStatus] = []  # The senders that are connected to other hubs.
         self.dropped_rows = 0  # The total for all senders, including those that have been forgotten.
+        self.on_layers: Callable[[Delivery], object] = id  # It is given each delivery that has retry layers.
 
     def delivered(self, delivery: Delivery, lag: float = 0) -> LineTotals:
         """Record a delivery, and return how many of its lines are new.
@@ -68,6 +69,8 @@ class SenderRegistry:
             if delivery.lines:  # Totals never go back, even if a tailer restored from a backup repeats an old delivery.
                 status.lines = max(lines, before)
         status.lag, status.exited, status.layers = lag, delivery.last, delivery.layers or status.layers
+        if delivery.layers:
+            self.on_layers(delivery)
         if status.left_at is not None and status.heard_at - status.left_at > _FINAL_FLUSH_SECONDS:
             status.left_at = None
         return LineTotals(

@@ -34,10 +34,11 @@ class RiskAssessor:
         self._before_change: BoundedDict[Edge, CounterSet] = BoundedDict(MAX_NAMES)
         self._known_layers: BoundedDict[str, None] = BoundedDict(4096)
         self._kept: tuple[float, list[Document]] = (0, [])
+        senders.on_layers = self._note_change
 
-    def delivered(self, delivery: Delivery) -> None:
+    def _note_change(self, delivery: Delivery) -> None:
         """If a new process has milder settings, set aside the retries that were seen under the old ones."""
-        if not delivery.layers or delivery.layers in self._known_layers:
+        if delivery.layers in self._known_layers:
             return
         with self._monitor.lock:
             self._known_layers.put(delivery.layers, None)

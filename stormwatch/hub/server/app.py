@@ -13,6 +13,7 @@ from stormwatch.core.version import __version__
 from stormwatch.hub.auth.roles import Permission
 from stormwatch.hub.errors import RequestError
 from stormwatch.hub.hub import Hub
+from stormwatch.hub.risks.assessor import RiskAssessor
 from stormwatch.hub.routes import (
     assets,
     autopilot,
@@ -21,6 +22,7 @@ from stormwatch.hub.routes import (
     pages,
     paging,
     policy,
+    risks,
     services,
     sessions,
     sign_in,
@@ -50,6 +52,7 @@ def create_app(hub: Hub) -> FastAPI:
     app.state.span_queue = IngestQueue(hub.health)
     app.state.span_threads = anyio.CapacityLimiter(1)
     app.state.fleet = FleetCache(hub.monitor)
+    app.state.risks = RiskAssessor(hub.monitor, hub.senders, hub.clock)
     app.state.identity_provider = oidc.identity_provider(hub)
     app.state.waiters = policy.PolicyWaiters()
     hub.switch_manager.on_new_policy = app.state.waiters.wake
@@ -71,6 +74,7 @@ def create_app(hub: Hub) -> FastAPI:
         (traces.router, Permission.SEND),
         (status.router, Permission.READ),
         (pages.router, Permission.READ),
+        (risks.router, Permission.READ),
         (services.router, Permission.OPERATE),
         (tokens.router, Permission.MANAGE),
         (sessions.router, Permission.MANAGE),

@@ -33,6 +33,7 @@ class Process(NamedTuple):
     instance: str = ""  # OpenTelemetry's `service.instance.id`.
     host: str = ""
     pid: str = ""
+    partition: int = 0  # Only the hub sets this, if the process is known through a token that has a scope.
 
 
 class Edge(NamedTuple):

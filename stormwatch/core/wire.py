@@ -66,7 +66,7 @@ class Sender:
 
     @property
     def process(self) -> Process:
-        return Process(self.owner, self.instance, self.host, self.pid)
+        return Process(self.owner, self.instance, self.host, self.pid, self.scope.partition if self.scope else 0)
 
     def to_document(self) -> dict[str, Any]:
         """The sender as JSON, without the fields that have their default values."""

@@ -137,4 +137,5 @@ def process_of(resource: Attributes) -> Process:
     """The process that a span's resource attributes name."""
     # A pod's name is its host name, and a Collector may overwrite `host.name` with its own.
     names = (("service.instance.id",), ("k8s.pod.name", "host.name"), ("process.pid",))
-    return Process(service_of(resource), *(clean_name(first(resource, *each) or "") for each in names))
+    instance, host, pid = (clean_name(first(resource, *each) or "") for each in names)
+    return Process(service_of(resource), instance, host, pid)

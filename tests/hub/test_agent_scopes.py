@@ -175,6 +175,23 @@ def test_sending_another_teams_span_ids_first_does_not_hide_its_spans(hub, stagi
     assert counted(hub) == {"prod", "staging"}
 
 
+def test_an_agent_with_another_teams_instance_id_does_not_hide_its_spans(hub, staging):
+    send(hub, staging, replace(IN_STAGING, instance=UUID)).raise_for_status()
+    export(hub.api, spans(hub, "prod", **{"service.instance.id": UUID}))
+
+    assert counted(hub) == {"prod"}
+
+
+def test_spans_with_another_teams_instance_id_do_not_hide_its_agents_counts(hub, staging):
+    export(staging, spans(hub, "staging", **{"service.instance.id": UUID})).raise_for_status()
+    rows = traffic(CHAT)(int(hub.now) - 1)
+    hub.run(8)
+    body = encode_delivery(replace(IN_PROD, instance=UUID), hub.now, 0, [encode_batch(1, rows)])
+    hub.api.post("/api/v1/counts", content=body, headers={"content-type": "application/json"})
+
+    assert counted(hub) == {"prod", "staging"}
+
+
 def test_a_process_still_counts_once_if_its_agent_and_its_collector_have_different_scopes(hub, staging):
     send(hub, staging, replace(IN_STAGING, instance=UUID), Edge("staging", "", "chat", "db")).raise_for_status()
     export(hub.api, spans(hub, "staging", **{"service.instance.id": UUID}))

@@ -180,7 +180,7 @@ class Reporter:
         self._exporter.flush(timeout)
 
     def sender(self) -> Sender:
-        _, instance, host, pid = self._process
+        _, instance, host, pid, _ = self._process
         sender = Sender(self._sender_id, "agent", host or socket.gethostname(), __version__, *self.service)
         sender = replace(sender, instance=instance, pid=pid or str(os.getpid()), sees_spans=self._resource is not None)
         return enforcer.describe(sender) if (enforcer := self.enforcer) else sender

@@ -53,6 +53,9 @@ class ReportingLimit:
             if not spans:
                 raise ForbiddenError(refusal)
             rejected = [refusal] * (len(claimed.spans) - len(spans)) + rejected
+        processes = {each: each and each._replace(partition=self.partition) for each in {s.process for s in spans}}
+        for span in spans:
+            span.process = processes[span.process]
         return replace(claimed, spans=spans, rejected=rejected)
 
     def _outside(self, services: set[Service]) -> set[Service]:

@@ -124,7 +124,7 @@ class ProcessTracker:
 
 @lru_cache(maxsize=16_384)
 def _id_kinds(process: Process) -> frozenset[str]:
-    """The kinds of id that a process has: "instance", "pid" or both. Only processes that share one can be compared."""
+    """The kinds of id that a process has, such as "pid". Only processes that share one can be compared."""
     return frozenset(_keys(process))
 
 
@@ -133,9 +133,11 @@ def _keys(process: Process) -> dict[str, Hashable]:
     """The key to look a process up by, for each kind of id that it has."""
     keys: dict[str, Hashable] = {}
     if instance := process.instance:
-        # A UUID matches even if `install()` gives the service another name than its spans do. An id such as "web-0"
-        # is unique only within its service.
-        keys["instance"] = instance if _UUID.fullmatch(instance) else (process.service, instance)
+        keys["instance"] = (process.service, instance)  # An id such as "web-0" is unique only within its service.
+        # A UUID matches even if `install()` gives the service another name than its spans do, but only within one
+        # scope. Otherwise a sender could have another team's data skipped by giving that team's id.
+        if _UUID.fullmatch(instance):
+            keys["uuid"] = (process.partition, instance)
     if process.host and process.pid:
         keys["pid"] = (process.service, process.host, process.pid)
     return keys

@@ -27,5 +27,7 @@ def trouble_of(counted: Mapping[str, float]) -> float:
 
 
 def is_calm(counted: Mapping[str, float]) -> bool:
+    if counted.get(sums.BREAKER_TRANSITIONS) or counted.get(sums.BILLING_ERRORS):
+        return False
     trouble = trouble_of(counted)
-    return not trouble or (trouble <= CALM_SHARE * traffic_of(counted) and not counted.get(sums.BREAKER_TRANSITIONS))
+    return not trouble or trouble <= CALM_SHARE * traffic_of(counted)

@@ -44,7 +44,6 @@ class _Volume:
     first: int
     latest: int
     alone_at: float = -math.inf  # The latest second with rows that only this source has.
-    spread_at: float = -math.inf  # The latest second of a row with a spread, whose sender keeps calm rows back.
     by_second: dict[int, float] = field(default_factory=dict)
 
     def add(self, second: int, amount: float) -> None:
@@ -54,12 +53,6 @@ class _Volume:
             oldest = self.latest - _BACKLOG_SECONDS - _COMPARED_SECONDS
             self.by_second = {second: each for second, each in self.by_second.items() if second > oldest}
 
-    @property
-    def complete_to(self) -> int:
-        """The latest second that all of the source's processes have reported."""
-        keeps_rows = self.latest - self.spread_at <= delays.SILENT_AFTER
-        return self.latest - (delays.CALM_INTERVAL if keeps_rows else 0)
-
     def total(self, seconds: range) -> float:
         return sum(self.by_second.get(second, 0) for second in seconds)
 
@@ -67,11 +60,12 @@ class _Volume:
 class _SourceChoice:
     """Which source is counted for one target of a service, or for the service's own requests."""
 
-    __slots__ = ("edges", "periods", "volumes")
+    __slots__ = ("edges", "periods", "spread_at", "volumes")
 
     def __init__(self, row: Row) -> None:
         self.periods = [_Period(_SEPARATE_SOURCES.get(row.source, (row.source,))[0], -1, row.second)]
         self.edges: dict[Edge, int] = {}  # The edges that share this choice, each with its latest second.
+        self.spread_at = -math.inf  # The latest second of a row with a spread, whose sender keeps calm rows back.
         self.volumes: dict[Source, _Volume] | None = None  # They are measured only if a second source appears.
 
     def take(self, row: Row) -> Sequence[Row]:
@@ -80,16 +74,14 @@ class _SourceChoice:
         current = self.periods[-1]
         if isinstance(key, Edge):
             self.edges[key] = second
+        if counters.spread:
+            self.spread_at = second
         if self.volumes is None and source is current.source:
             if second > current.latest:
                 current.latest = second
             return (row,)
         views = _SEPARATE_SOURCES.get(source, (source,))
-        counted = [chosen for each in by_second(row) if (chosen := self._take_second(each, views))]
-        if counters.spread and self.volumes:
-            for view in views:
-                self.volumes[view].spread_at = second
-        return counted
+        return [chosen for each in by_second(row) if (chosen := self._take_second(each, views))]
 
     def _take_second(self, row: Row, views: Sequence[Source]) -> Row | None:
         current = self.periods[-1]
@@ -139,7 +131,9 @@ class _SourceChoice:
         volumes = [self.volumes[source] for source in sources if self.volumes and source in self.volumes]
         if len(volumes) < len(sources):
             return [0] * len(sources)
-        end = min(volume.complete_to for volume in volumes) + 1
+        end = min(volume.latest for volume in volumes) + 1
+        if end - self.spread_at <= delays.SILENT_AFTER:  # Some processes have not reported the latest seconds yet.
+            end -= delays.CALM_INTERVAL
         seconds = range(max(end - _COMPARED_SECONDS, *(volume.first for volume in volumes)), end)
         return [volume.total(seconds) for volume in volumes]
 

@@ -55,13 +55,14 @@ def hub_names():
     with tempfile.TemporaryDirectory() as folder, clocked_hub(Path(folder)) as hub:
         hub.run(20, traffic(retries=40))
         hub.flip()
+        hub.post("/api/v1/silences", seconds=600, reason="test")
         hub.run(20, traffic())
         for path, methods in hub.app.openapi()["paths"].items():
             yield from (f"route {method.upper()} {path}" for method in methods)
-        lists = ("/models", "/history", "/audit", "/sources")
+        lists = ("/models", "/history", "/maintenance", "/audit", "/sources")
         for path in ("/", *lists, "/connect", "/edge?service=chat", "/sign-in", "/runbooks/StormwatchDown"):
             yield f"page {path} {hub.api.get(path).status_code}"
-        for name in ("status", "switches", "policy", "audit", "tokens"):
+        for name in ("status", "switches", "silences", "policy", "audit", "tokens"):
             yield from json_keys(hub.get(f"/api/v1/{name}"), f"json {name}")
         yield from json_keys(hub.post("/api/v1/switches/preview", level="tight"), "json preview")
         metrics = hub.api.get("/metrics").text

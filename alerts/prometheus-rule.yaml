@@ -284,6 +284,55 @@ spec:
         runbook_url: |-
           {{ with query `stormwatch_hub_info or (last_over_time(stormwatch_hub_info[1d]) unless on () stormwatch_hub_info)` -}}
           {{ with first . }}{{ .Labels.url }}{{ end }}{{ else }}http://127.0.0.1:9310{{ end }}/runbooks/StormwatchInputLost
+  - name: stormwatch-quotas
+    interval: 5s
+    rules:
+    - alert: StormwatchQuotaLow
+      expr: |-
+        max without (job, instance, namespace, pod, container, endpoint, service, node, pod_template_hash, controller_revision_hash, statefulset_kubernetes_io_pod_name, kubernetes_namespace, kubernetes_pod_name) (
+          stormwatch_quota_remaining_ratio and stormwatch_quota_low == 1
+        )
+      for: 0s
+      labels:
+        severity: warning
+      annotations:
+        summary: |-
+          {{ $labels.service_name -}}
+          {{ with $labels.target }} → {{ . }}{{ end -}}
+          {{ with $labels.model }} ({{ . }}){{ end -}}
+          {{ with $labels.route }} {{ . }}{{ end -}}
+          {{ if or $labels.environment $labels.site }} in {{ $labels.environment -}}
+          {{ if and $labels.environment $labels.site }}/{{ end }}{{ $labels.site }}{{ end }}: the quota {{ $labels.quota }} is running low, with {{ humanizePercentage $value }} left
+        description: Calls will get 429 if it runs out. Open the hub to see which services use it.
+        url: |-
+          {{ with query `stormwatch_hub_info or (last_over_time(stormwatch_hub_info[1d]) unless on () stormwatch_hub_info)` -}}
+          {{ with first . }}{{ .Labels.url }}{{ end }}{{ else }}http://127.0.0.1:9310{{ end }}/
+        runbook_url: |-
+          {{ with query `stormwatch_hub_info or (last_over_time(stormwatch_hub_info[1d]) unless on () stormwatch_hub_info)` -}}
+          {{ with first . }}{{ .Labels.url }}{{ end }}{{ else }}http://127.0.0.1:9310{{ end }}/runbooks/StormwatchQuotaLow
+    - alert: StormwatchBilling
+      expr: |-
+        max without (job, instance, namespace, pod, container, endpoint, service, node, pod_template_hash, controller_revision_hash, statefulset_kubernetes_io_pod_name, kubernetes_namespace, kubernetes_pod_name) (
+          stormwatch_billing_refused
+        ) == 1
+      for: 0s
+      labels:
+        severity: warning
+      annotations:
+        summary: |-
+          {{ $labels.service_name -}}
+          {{ with $labels.target }} → {{ . }}{{ end -}}
+          {{ with $labels.model }} ({{ . }}){{ end -}}
+          {{ with $labels.route }} {{ . }}{{ end -}}
+          {{ if or $labels.environment $labels.site }} in {{ $labels.environment -}}
+          {{ if and $labels.environment $labels.site }}/{{ end }}{{ $labels.site }}{{ end }}: the provider answers with {{ $labels.code }}
+        description: Retrying cannot help; this is billing. Add credit or raise the spending limit.
+        url: |-
+          {{ with query `stormwatch_hub_info or (last_over_time(stormwatch_hub_info[1d]) unless on () stormwatch_hub_info)` -}}
+          {{ with first . }}{{ .Labels.url }}{{ end }}{{ else }}http://127.0.0.1:9310{{ end }}/
+        runbook_url: |-
+          {{ with query `stormwatch_hub_info or (last_over_time(stormwatch_hub_info[1d]) unless on () stormwatch_hub_info)` -}}
+          {{ with first . }}{{ .Labels.url }}{{ end }}{{ else }}http://127.0.0.1:9310{{ end }}/runbooks/StormwatchBilling
   - name: stormwatch-recordings
     interval: 30s
     rules:

@@ -261,6 +261,41 @@ tests:
       - *lost
       - { eval_time: 40m, alertname: StormwatchInputLost }
 
+  - name: A quota warns while the hub says that it is low, and not merely when little is left
+    interval: 1m
+    input_series:
+      - { series: 'stormwatch_hub_info{url="https://hub"}', values: 1x5 }
+      - { series: 'stormwatch_quota_remaining_ratio{pod="a", service_name="chat", target="api", quota="tokens"}', values: 0.12x5 }
+      - { series: 'stormwatch_quota_low{pod="a", service_name="chat", target="api", quota="tokens"}', values: 0 0 1x3 }
+    alert_rule_test:
+      - { eval_time: 1m, alertname: StormwatchQuotaLow }
+      - eval_time: 2m
+        alertname: StormwatchQuotaLow
+        exp_alerts:
+          - exp_labels: { severity: warning, service_name: chat, target: api, quota: tokens }
+            exp_annotations:
+              summary: "chat → api: the quota tokens is running low, with 12% left"
+              description: Calls will get 429 if it runs out. Open the hub to see which services use it.
+              url: https://hub/
+              runbook_url: https://hub/runbooks/StormwatchQuotaLow
+
+  - name: A spent balance warns with the provider's code
+    interval: 1m
+    input_series:
+      - { series: 'stormwatch_hub_info{url="https://hub"}', values: 1x5 }
+      - { series: 'stormwatch_billing_refused{service_name="chat", target="api", code="insufficient_quota"}', values: 1 1 stale }
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: StormwatchBilling
+        exp_alerts:
+          - exp_labels: { severity: warning, service_name: chat, target: api, code: insufficient_quota }
+            exp_annotations:
+              summary: "chat → api: the provider answers with insufficient_quota"
+              description: Retrying cannot help; this is billing. Add credit or raise the spending limit.
+              url: https://hub/
+              runbook_url: https://hub/runbooks/StormwatchBilling
+      - { eval_time: 3m, alertname: StormwatchBilling }
+
   - name: The recordings take each series once
     interval: 1m
     input_series:

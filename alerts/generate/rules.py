@@ -21,6 +21,7 @@ def groups() -> list[Rule]:
     return [
         {"name": "stormwatch-pages", "interval": "5s", "rules": _pages()},
         {"name": "stormwatch-warnings", "interval": "30s", "rules": [*_switch_warnings(), *_health_warnings()]},
+        {"name": "stormwatch-quotas", "interval": "5s", "rules": _quota_warnings()},
         {"name": "stormwatch-recordings", "interval": "30s", "rules": _recordings()},
     ]
 
@@ -123,6 +124,26 @@ def _switch_warnings() -> list[Rule]:
             "2m",
             wording.SWITCH + " is enforced by {{ $value }} of " + total + " processes",
             "Any process that is not applying the switch still retries. Run `stormwatch switch list` to see why.",
+        ),
+    ]
+
+
+def _quota_warnings() -> list[Rule]:
+    """The hub has already waited for a quota to stay low, so these do not wait again."""
+    return [
+        _warning(
+            "StormwatchQuotaLow",
+            _once("stormwatch_quota_remaining_ratio and stormwatch_quota_low == 1"),
+            "0s",
+            EDGE + ": the quota {{ $labels.quota }} is running low, with {{ humanizePercentage $value }} left",
+            "Calls will get 429 if it runs out. Open the hub to see which services use it.",
+        ),
+        _warning(
+            "StormwatchBilling",
+            _once("stormwatch_billing_refused") + " == 1",
+            "0s",
+            EDGE + ": the provider answers with {{ $labels.code }}",
+            "Retrying cannot help; this is billing. Add credit or raise the spending limit.",
         ),
     ]
 

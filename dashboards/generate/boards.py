@@ -128,6 +128,7 @@ def _service() -> str:
         (5, [parts.switches(view)]),
         (8, [parts.ratio(view), parts.attempts_split(view), parts.retry_share(view)]),
         (8, [parts.rate_limited(view), _breakers(view.gauge("breakers_open"), EDGE), repeats]),
+        (8, _quotas_and_cost(view)),
     )
 
 
@@ -167,7 +168,7 @@ def _llm_providers() -> str:
     return board(
         "stormwatch-llm",
         "LLM providers",
-        "Shows 429s, retries, failovers and breakers for each model.",
+        "Shows quotas, 429s, retries, failovers, breakers and wasted dollars for each model.",
         view,
         [variable("model", "Model", f"label_values(stormwatch_attempts_total{{{HUB}, {PLACE}}}, model)")],
         (
@@ -184,6 +185,7 @@ def _llm_providers() -> str:
             ],
         ),
         (7, [models]),
+        (8, _quotas_and_cost(view)),
         (
             8,
             [
@@ -207,6 +209,32 @@ def _llm_providers() -> str:
         (5, [parts.storms(view)]),
         (8, [parts.edges(view)]),
     )
+
+
+def _quotas_and_cost(view: View) -> list[Panel]:
+    of_edge, of_provider = (*EDGE, "account", "quota"), (*MODEL, "account", "quota")
+    left = f"min by {by(of_provider)} ({view.gauge('quota_remaining_ratio', of_edge)})"
+    legend, no_quota = "{{edge}} {{quota}} {{account}}", "No reply reports a quota"
+    return [
+        chart(
+            "Quota left",
+            "This share of each provider's quota is left, as its replies say. Calls get 429 when it reaches 0.",
+            SHARE,
+            Line(named(left, MODEL), legend),
+        ).no_value(no_quota),
+        chart(
+            "Who uses the quota",
+            "This is each service's share of the recent use of a quota.",
+            SHARE,
+            Line(named(view.gauge("quota_share_ratio", of_edge)), legend),
+        ).no_value(no_quota),
+        chart(
+            "Wasted dollars an hour (estimate)",
+            "This prices timeouts, broken replies and failovers. An edge whose price is unknown is left out.",
+            units.Dollars,
+            Line(named(f"3600 * {view.rate('wasted_cost_dollars')}")),
+        ).no_value("No price is known"),
+    ]
 
 
 def _breakers(query: str, labels: tuple[str, ...]) -> Panel:

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from stormwatch.cli.common import output
 from stormwatch.cli.notes import note_sentences, stopped_sentences, with_open_breaker
+from stormwatch.cli.quotas import QUOTAS_SHOWN, cost_sentences, quota_table
 from stormwatch.core.notes import HIDE_RETRIES, UNDECIDED, NoteCode
 from stormwatch.core.page_delivery import FAILING_RECEIVER_REMEDY, failing_receiver_sentence, undelivered_sentences
 from stormwatch.core.phrases import edge_name, explanation, headline, number, percent, plural, times
@@ -38,6 +39,8 @@ def print_verdict(report: Document) -> None:
         output.print(f"{plural(len(report['edges']) - _EDGES_SHOWN, 'calmer row')} not shown; --json has all.")
     for sentence in stopped_sentences(report["edges"]):
         output.print(sentence)
+    if report.get("quotas"):
+        _print_quotas(report["quotas"], said=report.get("standing", {}).get("detail", ""))
     if report["chains"]:
         _print_chains(report["chains"])
     output.print(_totals_line(report["totals"]))
@@ -80,6 +83,18 @@ def _print_incident(storms: list[Document], *, from_hub: bool) -> None:
             output.print("For the whole incident:", style="bold")
         for sentence in sentences:
             output.print(f"  - {sentence}")
+    for sentence in cost_sentences(storms):
+        output.print(f"  - {sentence}")
+
+
+def _print_quotas(quotas: list[Document], said: str) -> None:
+    """Print the quotas, and each warning that is not in what has been `said` already."""
+    print_table(quota_table(quotas))
+    if len(quotas) > QUOTAS_SHOWN:
+        output.print(f"{plural(len(quotas) - QUOTAS_SHOWN, 'fuller quota')} not shown; --json has all.")
+    for quota in quotas[:QUOTAS_SHOWN]:
+        if quota["low"] and quota["warning"] not in said:
+            output.print(quota["warning"], style="yellow")
 
 
 def _print_chains(chains: list[Document]) -> None:
@@ -136,6 +151,10 @@ def sum_up(report: Document) -> tuple[str, str]:
         return "No retry storm where retries are visible. The notes say where they are not.", "yellow"
     if stuck := with_open_breaker(edges):
         return f"No retry storm, but a circuit breaker on {edge_name(stuck[0])} is still open.", "yellow"
+    if unpaid := [edge for edge in edges if edge.get("billing")]:
+        return f"No retry storm, but a balance or a spending limit is used up on {edge_name(unpaid[0])}.", "yellow"
+    if any(quota["low"] for quota in report.get("quotas", ())):
+        return "No retry storm, but a quota is running low.", "yellow"
     return "No retry storm.", "green"
 
 

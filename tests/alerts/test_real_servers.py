@@ -104,6 +104,9 @@ def expected_values(story, name):
         "Calls, retries and refusals": [(85 if name == "overview" else 35) * speed, 40 * speed, 2 * speed],
         "Retry share": [retry_share],
         "429s": [edges(6, scale=speed)],
+        "Quota left": [{CLAUDE.removeprefix("chat → "): 0.7}],
+        "Who uses the quota": [{CLAUDE: 1}],
+        "Wasted dollars an hour (estimate)": [{GPT: 3600 * 10 * 0.01 * speed, STAGING: 0}],
     }
     own = {
         "overview": {

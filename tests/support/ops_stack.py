@@ -11,6 +11,7 @@ from starlette.responses import Response
 from stormwatch.cli.export import export
 from stormwatch.core import sums
 from stormwatch.core.keys import Edge
+from stormwatch.core.semantics.quotas import QuotaReading
 from stormwatch.core.wire import Sender
 from tests.support.clocked_hub import CHAT, traffic
 from tests.support.paging import ROUTING_KEY, SLACK_PATH, breaker, paging_hub, receiver
@@ -28,6 +29,7 @@ _PODS = [
 
 def _fallback(second):
     attempts, _, caused = traffic(Edge("prod", "", "chat", "backup:443", "claude"), calls=5, failovers=5)(second)
+    attempts.counters.quotas = (QuotaReading("1a2b", "requests", 1000, 700, 20, 5),)
     return [attempts, caused]
 
 
@@ -47,7 +49,7 @@ _OTHERS = (
     traffic(Edge("prod", "eu", "search", "db:5432"), calls=50),
 )
 CALM = (_chat(), *_OTHERS)
-STORMY = (_chat(retries=40, errors=0.04, **{sums.HTTP_429: 6, sums.REFUSED_CALLS: 2}), *_OTHERS)
+STORMY = (_chat(retries=40, errors=0.04, timeouts=10, **{sums.HTTP_429: 6, sums.REFUSED_CALLS: 2}), *_OTHERS)
 
 
 def shipped_alertmanager(files, receivers):
@@ -160,7 +162,8 @@ def played_story(folder):
     export(folder / "files")
     with ExitStack() as stack:
         receivers = stack.enter_context(running_receivers())
-        hub = stack.enter_context(paging_hub(folder, '[labels.chat]\nteam = "ml"', receiver("webhook", receivers)))
+        config = '[labels.chat]\nteam = "ml"\n[detect.prices]\n"gpt-4o" = 0.01'
+        hub = stack.enter_context(paging_hub(folder, config, receiver("webhook", receivers)))
         story = Story(hub, receivers)
         token = hub.post("/api/v1/tokens", name="prometheus", role="viewer")["token"]
         hub_url = stack.enter_context(served(hub, story.around))

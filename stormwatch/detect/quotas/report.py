@@ -14,14 +14,16 @@ Document = dict[str, Any]
 _SERVICES_NAMED = 3
 
 
-def quota_reports(totals: TrafficTotals, now: float, *, only_low: bool = False) -> list[Document]:
-    """Every quota that has a current reading. Those that are running low come first, then those with least left."""
-    reports = [
-        _quota_report(totals, key, users, now)
-        for key, users in totals.quotas.current(now).items()
-        if not only_low or any(series.is_low(now) for series in users.values())
-    ]
-    return sorted(reports, key=lambda each: (not each["low"], each["remaining_ratio"], each["target"], each["model"]))
+def quota_reports(
+    totals: TrafficTotals, now: float, *, used_by: Edge | None = None, most: int | None = None
+) -> list[Document]:
+    """The quotas that have a current reading. Those that are running low come first, then those with least left."""
+    quotas = {key: users for key, users in totals.quotas.current(now).items() if used_by is None or used_by in users}
+
+    def rank(key: QuotaKey) -> tuple[bool, float, QuotaKey]:
+        return not any(series.is_low(now) for series in quotas[key].values()), _shown(key, quotas[key]).headroom, key
+
+    return [_quota_report(totals, key, quotas[key], now) for key in sorted(quotas, key=rank)[:most]]
 
 
 def billing_reports(totals: TrafficTotals, now: float) -> list[Document]:
@@ -44,8 +46,6 @@ def by_edge(quotas: list[Document]) -> dict[Edge, list[Document]]:
 
 
 def _quota_report(totals: TrafficTotals, key: QuotaKey, users: Mapping[Edge, QuotaSeries], now: float) -> Document:
-    # If the account is unknown, the edges may not share one, so a newer reading does not replace a lower one.
-    shown = min(users.values(), key=lambda series: (-series.at if key.account else 0, series.headroom))
     shares, shares_of = _shares(totals, key.name, users, now)
     by_service: dict[str, float] = {}
     for edge, share in shares.items():
@@ -57,7 +57,7 @@ def _quota_report(totals: TrafficTotals, key: QuotaKey, users: Mapping[Edge, Quo
         "model": key.model,
         "account": key.account or None,
         "name": key.name,
-        **_figures(shown, now),
+        **_figures(_shown(key, users), now),
         "low": lowest is not None,
         "warning": None if lowest is None else _warning(key, lowest, services),
         "shares_of": shares_of,
@@ -66,6 +66,11 @@ def _quota_report(totals: TrafficTotals, key: QuotaKey, users: Mapping[Edge, Quo
             {**edge._asdict(), **_figures(users[edge], now), "share": round(shares[edge], 4)} for edge in sorted(users)
         ],
     }
+
+
+def _shown(key: QuotaKey, users: Mapping[Edge, QuotaSeries]) -> QuotaSeries:
+    """The newest reading. If the account is unknown, the edges may not share one, so it is the lowest instead."""
+    return min(users.values(), key=lambda series: (-series.at if key.account else 0, series.headroom))
 
 
 def _figures(series: QuotaSeries, now: float) -> Document:

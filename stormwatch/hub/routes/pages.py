@@ -18,6 +18,7 @@ from stormwatch.hub.views.history import audit_log, history
 from stormwatch.hub.views.maintenance import handling, maintenance, notices
 from stormwatch.hub.views.overview import ListChoice, models, overview
 from stormwatch.hub.views.post_mortem import summary
+from stormwatch.hub.views.quotas import quota_list
 from stormwatch.hub.views.sources import sources
 from stormwatch.web.render import render
 from stormwatch.web.storm_view import edge_of
@@ -79,6 +80,11 @@ def show_overview(viewer: Viewer, sort: str = "", page: _Page = 1, state: str = 
 def show_models(viewer: Viewer, sort: str = "", page: _Page = 1) -> HTMLResponse:
     fleet = viewer.request.app.state.fleet.get(viewer.hub.clock())
     return viewer.show("models.html", models(fleet, ListChoice(viewer.query, sort, page)))
+
+
+@router.get("/quotas")
+def show_quotas(viewer: Viewer, page: _Page = 1) -> HTMLResponse:
+    return viewer.show("quotas.html", quota_list(viewer.hub, viewer.query, page))
 
 
 @router.get("/storms/{storm_id}")

@@ -15,10 +15,10 @@ class WastedDollars:
         self._priced: dict[Edge, tuple[float, float, float]] = {}  # The billed attempts, failovers, and their dollars.
 
     def of(self, edge: Edge) -> float | None:
-        """The result is None while a price that it needs is unknown."""
+        """What can be priced so far. The result is None, and not 0, if the only waste has an unknown price."""
         ledger = self._ledger
         waste, call, failover = ledger.total(edge), ledger.call_price(edge), ledger.failover_price(edge)
-        if call is None or (waste.failovers >= 1 and failover is None):
+        if call is None:
             return None
         billed, failovers, dollars = self._priced.get(edge, (0, 0, 0))
         dollars += (waste.billed - billed) * call.dollars
@@ -26,7 +26,7 @@ class WastedDollars:
             dollars, failovers = dollars + (waste.failovers - failovers) * failover.dollars, waste.failovers
         if waste.billed or waste.failovers:
             self._priced[edge] = (waste.billed, failovers, dollars)
-        return dollars
+        return dollars if dollars or failover or waste.failovers < 1 else None
 
     def forget(self, names: Collection[Name]) -> None:
         for name in names:

@@ -15,6 +15,7 @@ from stormwatch.hub.hub import Hub
 from stormwatch.hub.store.documents import stored_storms
 from stormwatch.hub.views.blind_spots import service_hides_retries, why_hidden
 from stormwatch.hub.views.incident import NOW_SECONDS, incident_view, switches_during
+from stormwatch.hub.views.quotas import quota_view
 from stormwatch.hub.views.standing import refused_share
 from stormwatch.web.charts import ChartMarker
 from stormwatch.web.course import StormCourse, course_of
@@ -78,6 +79,7 @@ def edge_page(hub: Hub, edge: Edge, storm: Document | None, asked_range: str) ->
         "range": chosen,
         **incident,
         "chains": chains,
+        "quota_view": quota_view(hub, edge),
         "trace_url": hub.settings.config.trace_url,
     }
 

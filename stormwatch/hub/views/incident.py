@@ -6,6 +6,7 @@ from stormwatch.core.keys import Edge
 from stormwatch.core.phrases import signal
 from stormwatch.core.policy import Level, Scope
 from stormwatch.core.storms import DRILL_SITE, ProposedSwitch
+from stormwatch.detect.costs.report import incident_cost
 from stormwatch.detect.report import Document, enforceable, storm_report, switch_subject
 from stormwatch.hub.hub import Hub
 from stormwatch.hub.store import audit
@@ -56,9 +57,18 @@ def incident_view(hub: Hub, edge: Edge, storm: Document | None) -> Document:
         "form_is_open": is_urgent and len(steps) < 2 and not is_for_reading,
         "out_of_reach": out_of_reach,
         "graph": graph,
+        "incident_cost": incident_cost([*storms, *_ended_siblings(hub, storm, storms)]),
         "hop_loads": _loads(hub, graph) if incident else {},
         "siblings": storms[1 : 1 + _SIBLINGS_SHOWN],
     }
+
+
+def _ended_siblings(hub: Hub, storm: Document | None, listed: list[Document]) -> list[Document]:
+    """The storms of this incident that are not listed because they have ended. What they wasted still counts."""
+    known = {each["id"] for each in listed}
+    with hub.monitor.lock:
+        siblings = [each for each in hub.monitor.storms.values() if storm and each.incident_id == storm["incident_id"]]
+    return [storm_report(each) for each in siblings if each.id not in known]
 
 
 def storms_of_incident(hub: Hub, storm: Document) -> list[Document]:

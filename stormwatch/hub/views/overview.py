@@ -10,6 +10,7 @@ from stormwatch.hub.switches.report import switch_report
 from stormwatch.hub.views.blind_spots import blind_spots
 from stormwatch.hub.views.edge import complete_until, draw
 from stormwatch.hub.views.fleet import FleetSnapshot, worst_first
+from stormwatch.hub.views.quotas import quota_view
 from stormwatch.hub.views.search import page_of, search
 from stormwatch.hub.views.standing import SECONDS, fleet_standing
 from stormwatch.web.storm_view import edge_of
@@ -71,6 +72,7 @@ def overview(hub: Hub, fleet: FleetSnapshot, asked: ListChoice) -> Document:
         "detail": standing.detail + (f" Kill switches on: {len(switches)}." if switches else ""),
         "spots": spots,
         "chains": chains,
+        "quota_view": quota_view(hub),
         "known": hub.monitor.heard_at is not None or bool(storms),
         "storms": storms[:_STORMS_SHOWN],
         "more_storms": max(len(storms) - _STORMS_SHOWN, 0),

@@ -5,6 +5,7 @@ from stormwatch.core.keys import Service
 from stormwatch.core.page_delivery import undelivered_sentences
 from stormwatch.core.phrases import edge_name
 from stormwatch.core.switch_phrases import scope_name
+from stormwatch.detect.costs.report import incident_cost
 from stormwatch.detect.report import Document, iso_time
 from stormwatch.hub.hub import Hub
 from stormwatch.hub.views.edge import complete_until
@@ -50,6 +51,7 @@ def summary(hub: Hub, storm: Document) -> Document:
         "start": iso_time(start),
         "end": iso_time(end),
         **_totals(hub, courses, start, end),
+        "cost": incident_cost(storms),
         "switches": switches,
         "events": sorted(events, key=lambda event: event[0]),
     }

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from stormwatch.core import sums
 from stormwatch.core.counts import CounterSet
-from stormwatch.core.keys import Edge, describe
+from stormwatch.core.keys import Edge
 from stormwatch.core.notes import UNDECIDED
 from stormwatch.core.phrases import edge_name, percent, plural
 from stormwatch.core.policy import Level
@@ -128,7 +128,7 @@ def _of_traffic(hub: Hub) -> FleetStanding:
         refusals = [(refused_share(row.counters), row.key) for row in monitor.recent.rows_of(refusing, now, SECONDS)]
         with_breakers = [edge for edge, each in edges.items() if each.breaker]
         stuck = [edge for edge in with_breakers if breaker_report(monitor.totals, edge)["state"] == "open"]
-        unpaid, low = billing_reports(monitor.totals, now), quota_reports(monitor.totals, now, only_low=True)
+        unpaid, lowest = billing_reports(monitor.totals, now), quota_reports(monitor.totals, now, most=1)
     if unpaid:
         detail = f"The provider is refusing calls on {edge_name(unpaid[0])}."
         return FleetStanding("warning", "No retry storm, but a balance or a spending limit is used up.", detail)
@@ -144,9 +144,8 @@ def _of_traffic(hub: Hub) -> FleetStanding:
     if stuck:
         detail = f"It is stopping calls on {_name(stuck[0])}."
         return FleetStanding("warning", "No retry storm, but a circuit breaker is open.", detail)
-    if low:
-        detail = f"Calls to {describe(low[0]['target'], None, low[0]['model'])} will get 429 if it runs out."
-        return FleetStanding("warning", "No retry storm, but a quota is running low.", detail)
+    if lowest and lowest[0]["low"]:
+        return FleetStanding("warning", "No retry storm, but a quota is running low.", lowest[0]["warning"])
     if not edges:
         advice = "A retry is seen only in the calls that a service makes. Check that its HTTP client is traced."
         return FleetStanding("unknown", "No outbound call has been seen lately.", advice)

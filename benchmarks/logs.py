@@ -1,6 +1,6 @@
-"""Lines for each CPU-second and peak memory of `stormwatch analyze`, against mtail on the same ingress-nginx log.
+"""CPU and peak memory of `stormwatch analyze`: against mtail on the same log, and with many routes against few.
 
-Run from the repository's root: python -m benchmarks.logs [--lines N] [--rate N] [--runs N] [--keep DIR]
+Run from the repository's root: python -m benchmarks.logs [--only mtail|routes] [--scale X] [--runs N] [--keep DIR]
 """
 
 import argparse
@@ -14,65 +14,27 @@ import sys
 import tempfile
 from collections import Counter
 from functools import partial
+from itertools import islice, product
 from pathlib import Path
 
-from stormwatch.core.sums import LATENCY
+from benchmarks.pairs import machine
 from tests.support.logs import START, written
 
-_LINE = (
-    r'/^\S+ - \S+ \[(?P<time>[^\]]+)\] "\S+ (?P<route>(\/api)?\/[a-z]*)[^"]*" (?P<status>\d{3}) \d+ "[^"]*" '
-    r'"(?P<client>[^"\/]*)[^"]*" \d+ (?P<seconds>\d+\.\d+) \[(?P<pool>[^\]]*)\] \[[^\]]*\] (?P<rest>.*)/'
-)
-_BARE_LINE = (
-    r'/^\S+ - \S+ \[[^\]]+\] "[^"]*" (?P<status>\d{3}) \d+ "[^"]*" "[^"]*" '
-    r"\d+ \S+ \[(?P<pool>[^\]]*)\] \[[^\]]*\] (?P<rest>.*)/"
-)
-_RETRIES = r"""
-    calls[$pool]++
-    $rest =~ /^\S+, / {
-      retries[$pool]++
-      $rest =~ /^\S+, \S+, / {
-        retries[$pool]++
-      }
-      $rest =~ / 429, \d+ \S+$/ {
-        http_429[$pool]++
-      }
-    }"""
-_BY_POOL = "counter calls by pool\ncounter retries by pool\ncounter http_429 by pool"
-# stormwatch's counters, but for those that mtail has no memory for: it matches no repeats and judges no storms.
-SAME_COUNTERS = f"""
-counter inbound by route, client
-counter inbound_errors by route, client
-counter request_seconds by route, client
-counter caused by pool, route
-histogram latency by pool buckets {", ".join(map(str, LATENCY.bounds))}
-{_BY_POOL}
-{_LINE} {{
-  strptime($time, "02/Jan/2006:15:04:05 -0700")
-  inbound[$route][$client]++
-  request_seconds[$route][$client] += $seconds
-  $status >= 500 {{
-    inbound_errors[$route][$client]++
-  }}
-  $pool != "-" {{
-    caused[$pool][$route]++
-    latency[$pool] = $seconds{_RETRIES}
-  }}
-}}
-"""
-TOTALS_ALONE = f"""
-counter inbound
-counter inbound_errors
-{_BY_POOL}
-{_BARE_LINE} {{
+RATE = 1000  # Lines in each second of the log.
+# Both of mtail's programs keep two plain counters. The first checks a line's layout, as a reader of logs must.
+_COUNTING = """ {
   inbound++
-  $status >= 500 {{
+  $status >= 500 {
     inbound_errors++
-  }}
-  $pool != "-" {{{_RETRIES}
-  }}
-}}
+  }
+}
 """
+_PATTERNS = {
+    "mtail, whole line": (
+        r'/^\S+ - \S+ \[[^\]]+\] "[^"]*" (?P<status>\d{3}) \d+ "[^"]*" "[^"]*" \d+ \S+ \[[^\]]*\] \[[^\]]*\] .*/'
+    ),
+    "mtail, status alone": r'/" (?P<status>\d{3}) /',
+}
 ROUTES = (
     ("GET /api/items/{id}", "shop-items-8080"),
     ("GET /api/search?q=w{id}", "shop-search-8080"),
@@ -81,20 +43,24 @@ ROUTES = (
     ("GET /static/{id}.js", "shop-web-80"),
     ("GET /healthz", "-"),
 )
+MANY_ROUTES = tuple(
+    (f"GET /api/{''.join(letters)}/{{id}}", ROUTES[nth % 5][1])
+    for nth, letters in enumerate(islice(product("abcdefghij", repeat=3), 400))
+)
 AGENTS = (
     *(f"Mozilla/5.0 (X11; Linux x86_64) Gecko/20100101 Firefox/{version}.0" for version in range(100, 141)),
     *("okhttp/4.12.0", "shop-web/4.2", "python-httpx/0.28.1") * 10,
 )
 
 
-def write_log(path, lines, rate):
+def write_log(path, lines, routes):
     """Calm, but for a masked storm on one pool in the middle tenth. Returns what it holds."""
     chance, truth = random.Random(1), Counter(inbound=lines)
     with path.open("w") as file:
         for number in range(lines):
-            if number % rate == 0:
-                time = written(START + number // rate, "%d/%b/%Y:%H:%M:%S %z")
-            request, pool = ROUTES[int(len(ROUTES) * chance.random() ** 1.5)]
+            if number % RATE == 0:
+                time = written(START + number // RATE, "%d/%b/%Y:%H:%M:%S %z")
+            request, pool = routes[int(len(routes) * chance.random() ** 1.5)]
             failing = 0.6 if pool == ROUTES[0][1] and 0.45 < number / lines < 0.55 else 0.015
             statuses = [503] * (chance.random() < failing) * chance.randint(1, 2) + [200]
             if len(statuses) == 2 and chance.random() < 0.1:
@@ -129,13 +95,15 @@ def measured(command):
 
 def stormwatch(log):
     output, *cost = measured([sys.executable, "-m", "stormwatch", "analyze", log, "--json"])
-    totals = json.loads(output)["totals"]
+    report = json.loads(output)
+    assert [storm["target"] for storm in report["storms"]] == [ROUTES[0][1]], report["storms"]
+    totals = report["totals"]
     return totals | {"http_429": sum(totals["http_429_by_model"].values())}, *cost
 
 
-def mtail(text, log):
+def mtail(pattern, log):
     program = log.with_name("ingress.mtail")
-    program.write_text(text)
+    program.write_text(f"counter inbound\ncounter inbound_errors\n{pattern}{_COUNTING}")
     options = ["--one_shot", "--one_shot_format=prometheus", "--logtostderr", "--address=127.0.0.1", "--port=0"]
     output, *cost = measured(["mtail", *options, "--progs", program, "--logs", log])
     totals = Counter()
@@ -144,36 +112,60 @@ def mtail(text, log):
     return totals, *cost
 
 
-def best(name, tool, log, truth, runs):
-    results = [tool(log) for _ in range(runs)]
-    for totals, _, _ in results:
-        assert {key: totals[key] for key in truth} == truth, (name, totals, truth)
-    seconds, memory = min(result[1] for result in results), max(result[2] for result in results)
-    speed = truth["inbound"] / seconds
-    print(f"{name:<22}{truth['inbound']:>11,} lines{seconds:7.1f} CPU s{speed:>11,.0f} a CPU s{memory:6.0f} MB")
-    return speed
+def compare(arms, runs):
+    """Each arm is a tool, a log and its totals. The arms take turns. Returns the least CPU seconds of each."""
+    costs = {name: [] for name in arms}
+    for _ in range(runs):
+        for name, (tool, log, truth) in arms.items():
+            totals, *cost = tool(log)
+            assert {key: totals[key] for key in truth} == truth, (name, totals, truth)
+            costs[name].append(cost)
+    for name, (_, _, truth) in arms.items():
+        (seconds, memory), lines = min(costs[name]), truth["inbound"]
+        print(f"{name:<24}{lines:>11,} lines{seconds:7.1f} CPU s{lines / seconds:>11,.0f} a CPU s{memory:6.0f} MB")
+    return [min(each)[0] for each in costs.values()]
+
+
+def log_in(folder, lines, routes):
+    """The path of a log with this many lines, and its totals. It is written if it is not there."""
+    log = folder / f"{lines:.0f}-lines-{len(routes)}-routes.log"
+    saved = log.with_suffix(".json")
+    if not saved.exists():
+        saved.write_text(json.dumps(write_log(log, round(lines), routes)))
+    return log, json.loads(saved.read_text())
+
+
+def against_mtail(folder, scale, runs):
+    if not shutil.which("mtail"):
+        sys.exit("mtail is missing: sudo apt-get install mtail")
+    log, truth = log_in(folder, 1_500_000 * scale, ROUTES)
+    counted = {name: truth[name] for name in ("inbound", "inbound_errors")}
+    peers = {name: (partial(mtail, pattern), log, counted) for name, pattern in _PATTERNS.items()}
+    ours, *theirs = compare({"stormwatch": (stormwatch, log, truth), **peers}, runs)
+    for name, seconds in zip(peers, theirs, strict=True):
+        print(f"  stormwatch is {seconds / ours:.1f} times as fast as {name}", flush=True)
+
+
+def against_few_routes(folder, scale, runs):
+    logs = {
+        f"stormwatch, {len(each)} routes": log_in(folder, 2_000_000 * scale, each) for each in (ROUTES, MANY_ROUTES)
+    }
+    few, many = compare({name: (stormwatch, *log) for name, log in logs.items()}, runs)
+    print(f"  Many routes take {many / few:.2f} times the CPU of few", flush=True)
 
 
 def main():
+    parts = {"mtail": against_mtail, "routes": against_few_routes}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--lines", type=int, default=5_000_000)
-    parser.add_argument("--rate", type=int, default=1000, help="Lines in each second of the log.")
+    parser.add_argument("--only", choices=parts)
+    parser.add_argument("--scale", type=float, default=1, help="Multiply the number of lines by this.")
     parser.add_argument("--runs", type=int, default=1, help="The best is shown.")
     parser.add_argument("--keep", type=Path, help="Keep the logs here, and use those that are.")
     options = parser.parse_args()
-    if not shutil.which("mtail"):
-        sys.exit("mtail is missing: sudo apt-get install mtail")
     with tempfile.TemporaryDirectory() as scratch:
-        for lines in (options.lines // 5, options.lines):  # The first shows whether memory grows.
-            log = (options.keep or Path(scratch)) / f"{lines}-at-{options.rate}.log"
-            saved = log.with_suffix(".json")
-            if not saved.exists():
-                saved.write_text(json.dumps(write_log(log, lines, options.rate)))
-            truth = json.loads(saved.read_text())
-            ours = best("stormwatch", stormwatch, log, truth, options.runs)
-        for name, text in (("mtail, same counters", SAME_COUNTERS), ("mtail, totals alone", TOTALS_ALONE)):
-            ratio = ours / best(name, partial(mtail, text), log, truth, options.runs)
-            print(f"  stormwatch is {ratio:.1f} times as fast; load average {os.getloadavg()[1]:.1f}", flush=True)
+        for name in [options.only] if options.only else parts:
+            parts[name](options.keep or Path(scratch), options.scale, options.runs)
+    print(machine())
 
 
 if __name__ == "__main__":

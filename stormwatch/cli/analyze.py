@@ -1,5 +1,6 @@
 """`stormwatch analyze` looks for retry storms in recorded logs and traces."""
 
+import atexit
 import gc
 from pathlib import Path
 from typing import Annotated
@@ -28,13 +29,14 @@ def analyze(
 
     Example: stormwatch analyze access.log error.log
     """
+    # Modules and counts are many small objects with few cycles. Collecting often, or at exit, would only waste time.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     from stormwatch.cli.analysis import Analysis
     from stormwatch.cli.html_report import report_with_charts
     from stormwatch.detect.replay import Replay
     from stormwatch.logs.config import ReadOptions
 
-    # Counts are many small objects with no cycles, so frequent collection would only waste time.
-    gc.set_threshold(100_000)
     reading = ReadOptions(format=format, encoding=encoding, timezone=timezone, service=service)
     analysis = Analysis(reading, logs_config(config))
     tuned = tuning(config)

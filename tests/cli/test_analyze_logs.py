@@ -3,6 +3,8 @@ import gzip
 import json
 import lzma
 import os
+import subprocess
+import sys
 from datetime import datetime
 
 import pytest
@@ -317,3 +319,14 @@ def test_a_service_in_both_traces_and_a_log_is_counted_once(stormwatch_command, 
     assert totals(both) == (900, 900, 900, 0)
     assert totals(apart) == (1800, 1800, 1800, 0)
     assert "name it with --service" in logs.notes(apart)
+
+
+def test_analyze_imports_no_server_and_no_agent(tmp_path):
+    """Imports are much of the time that a short log takes."""
+    (log := tmp_path / "access.log").write_text(logs.ingress_line() + "\n")
+    command = [sys.executable, "-X", "importtime", "-m", "stormwatch", "analyze", log]
+    report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    imported = {line.rpartition("|")[2].strip() for line in report.splitlines()}
+    assert "polars" in imported
+    unneeded = {"aiohttp", "httpx", "jinja2", "opentelemetry", "psutil", "sqlalchemy", "starlette", "stormwatch.agent"}
+    assert not imported & unneeded

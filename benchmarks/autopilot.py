@@ -4,11 +4,12 @@ Each run is played three times with the same users. The autopilot is a real hub 
 "Always cut" puts no-retries on everything at the moment of the page, and never releases it. Every figure comes from
 the simulator's own record of the users and jobs that were served, and none from the hub's counts.
 
-Run: python -m benchmarks.autopilot [--seeds 1 2] [--only SCENARIO] [--notes]
+Run: python -m benchmarks.autopilot [--seeds 1 2] [--only SCENARIO] [--notes] [--jobs N]
 """
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
@@ -127,6 +128,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
     parser.add_argument("--only", nargs="+", metavar="SCENARIO")
     parser.add_argument("--notes", action="store_true", help="Print what the autopilot did in each run.")
+    parser.add_argument("--jobs", type=int, default=1, help="Play this many runs at once.")
     options = parser.parse_args()
     storms, calm = (
         [each for each in scenarios if not options.only or each.name in options.only]
@@ -136,11 +138,20 @@ def main() -> None:
         "| Scenario | Failed: do nothing | Always cut | Autopilot | Curable | Back in | Cost in points: mean (worst) |"
     )
     print("|---|---|---|---|---|---|---|")
+    with ProcessPoolExecutor(options.jobs) as pool:
+        scored = [pool.map(partial(score, scenario), options.seeds) for scenario in storms]
+        calm_runs = [pool.map(partial(_notes_when_calm, scenario), options.seeds) for scenario in calm]
+        _print_results(dict(zip((each.name for each in storms), scored, strict=True)), calm_runs, options.notes)
+
+
+def _print_results(
+    storms: Mapping[str, Iterable[Score]], calm: Iterable[Iterable[list[AutopilotNote]]], with_notes: bool
+) -> None:
     scores: list[Score] = []
-    for scenario in storms:
-        own = [score(scenario, seed) for seed in options.seeds]
-        _print_row(scenario.name, own)
-        for each in own if options.notes else ():
+    for name, runs in storms.items():
+        own = list(runs)
+        _print_row(name, own)
+        for each in own if with_notes else ():
             print(*(f"    {note.at - EPOCH:>5} {note.text}" for note in each.notes), "", sep="\n")
         scores += own
     curable, others = [each for each in scores if each.is_curable], [each for each in scores if not each.is_curable]
@@ -149,7 +160,7 @@ def main() -> None:
     print(f"In {sum(each.needs_shed for each in curable)} of those runs, the only cut that cures is to shed.")
     cheap = sum(each.cost < 0.01 for each in others)
     print(f"Under 1% more of the calls failed than with no cut in {cheap} of the other {len(others)} runs of storms.")
-    acted = [any(note.switch_id for note in _notes_when_calm(each, seed)) for each in calm for seed in options.seeds]
+    acted = [any(note.switch_id for note in notes) for runs in calm for notes in runs]
     print(f"It acted in {sum(acted)} of {len(acted)} calm runs.")
 
 

@@ -55,6 +55,9 @@ class AutopilotRule(Table):
         )
 
 
+_EVERYTHING_ELSE = AutopilotRule()
+
+
 class AutopilotConfig(Table):
     """The table `[autopilot]`."""
 
@@ -72,7 +75,7 @@ class AutopilotConfig(Table):
     def allowances(self, scope: Scope) -> set[Allowance]:
         """Every allowance that some of the traffic in a scope could have. The first rule that matches decides."""
         found = set()
-        for rule in (*self.rules, AutopilotRule()):
+        for rule in (*self.rules, _EVERYTHING_ELSE):
             if rule.touches(scope):
                 found.add(Allowance(rule.mode or self.mode, Level(rule.highest_level or self.highest_level)))
                 if rule.covers(scope):

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 from stormwatch.core.keys import Edge
 from stormwatch.core.phrases import percent
 from stormwatch.core.policy import Level, Scope
-from stormwatch.core.storms import Incident, ProposedSwitch, Storm, StormState
+from stormwatch.core.storms import Incident, Storm, StormState
 from stormwatch.core.switch_phrases import duration
 from stormwatch.detect.report import enforceable, switch_subject
 from stormwatch.hub.autopilot import measuring
@@ -26,6 +27,7 @@ REMEMBERED_SECONDS = 3600
 # After a trial is undone, the next one waits this long. Each further one waits twice as long as the last.
 _BACK_OFF = {TrialOutcome.HURTS: 600, TrialOutcome.UNCLEAR: 60}
 _LONGEST_BACK_OFF = 4 * 3600
+_LEAD_UP_SECONDS = 300  # A person's switch that ended this soon before a storm began may have been holding it back.
 _MUCH_WORSE = 0.1  # There is no wait if this many more of the calls are lost than were under the trial.
 _SETTLE_SECONDS = 10  # The traffic is measured again only once an undone trial has left the window.
 _FAILING = 0.1  # A target still fails if this many more of its attempts fail than is usual.
@@ -65,19 +67,27 @@ def engage(situation: Situation, storms: Sequence[Storm]) -> list[AutopilotActio
     own = [each for each in related if each.is_autopilots and (each.ended_at or began) >= began - REMEMBERED_SECONDS]
     if any(each.state is SwitchState.ON and each.autopilot and each.autopilot.on_trial for each in own):
         return []
-    peoples = [each for each in related if not each.is_autopilots and (each.ended_at or began) >= began]
+    peoples = [
+        each for each in related if not each.is_autopilots and (each.ended_at or began) >= began - _LEAD_UP_SECONDS
+    ]
     paged_at = min(storm.paged_at or began for storm in critical)
     is_due = situation.now - paged_at >= situation.config.wait_seconds
-    layers = list(_layers(situation, incident, critical))
-    for layer in layers:
+    layers: list[list[Candidate]] = []
+    noted: list[AutopilotAction] = []
+    for layer in _layers(situation, incident, storms, critical):
+        layers.append(layer)
         ready = [each for each in layer if _is_ready(situation, each, own, is_due=is_due)]
         if ready and (held := _why_held(situation, storms, peoples)):
             return [_stand_by(*held, critical)]
-        if ready:
-            return [_begin(situation, each, critical, own, paged_at) for each in ready]
-    if is_due and not own and not peoples and (why := _why_unable(incident, layers)):
+        actions = [_begin(situation, each, critical, own, paged_at) for each in ready]
+        if any(action.switch for action in actions):
+            return noted + actions
+        noted = noted or actions  # This layer is in the mode shadow, but a rule may let it act on a later one.
+        if noted and AutopilotMode.ACT not in situation.config.modes:
+            break
+    if is_due and not (noted or own or peoples) and (why := _why_unable(incident, layers)):
         return [_stand_by(*why, critical)]
-    return []
+    return noted
 
 
 def replace_expired(situation: Situation, expired: Switch) -> Iterator[AutopilotAction]:
@@ -123,11 +133,16 @@ def within_cap(situation: Situation, actions: Sequence[AutopilotAction]) -> Iter
             yield action
 
 
-def _layers(situation: Situation, incident: Incident, critical: Sequence[Storm]) -> Iterator[list[Candidate]]:
+def _layers(
+    situation: Situation, incident: Incident, storms: Sequence[Storm], critical: Sequence[Storm]
+) -> Iterator[list[Candidate]]:
     """Yield the scopes that still retry, one layer of the chain at a time, in the order that the hub suggests."""
     for proposal in dict.fromkeys(filter(None, map(enforceable, incident.switches))):
         if proposal.level is not Level.SHED or _callers_declare_retries(situation, proposal.scope):
-            scopes = [scope for scope in _scopes(situation, proposal, critical) if not _is_cut(situation, scope)]
+            uncut = (
+                each for each in _scopes(situation, proposal.scope, storms, critical) if not _is_cut(situation, each)
+            )
+            scopes = islice(uncut, situation.config.max_switches)
             loads = (Candidate.of(scope, measuring.steady_load(partial(situation.load, scope))) for scope in scopes)
             yield [each for each in loads if each.load.retries is None or measuring.is_retrying(each.load)]
 
@@ -140,12 +155,17 @@ def _callers_declare_retries(situation: Situation, scope: Scope) -> bool:
     return 2 * load.unmarked_retries < (load.retries or 0) + load.refused_retries
 
 
-def _scopes(situation: Situation, proposal: ProposedSwitch, critical: Sequence[Storm]) -> list[Scope]:
+def _scopes(situation: Situation, scope: Scope, storms: Sequence[Storm], critical: Sequence[Storm]) -> Iterator[Scope]:
     """The suggested scope, or each storm's own edge if that scope would reach traffic that must be left alone."""
-    scope, edges = proposal.scope, sorted({storm.edge for storm in critical if proposal.scope.covers(storm.edge)})
-    if _is_uniform(situation, scope) and _is_one_site(scope, edges):
-        return [scope] if situation.config.allowance(scope).mode is not AutopilotMode.OFF else []
-    return [] if scope.gateway_only else [Scope(*edge) for edge in edges]
+    worst_first = sorted(critical, key=lambda storm: -(storm.peak_amplification or 0))
+    edges = list(dict.fromkeys(storm.edge for storm in worst_first if scope.covers(storm.edge)))
+    is_silenced = any(storm.silence and scope.covers(storm.edge) for storm in storms)
+    if not is_silenced and _is_uniform(situation, scope) and _is_one_site(scope, edges):
+        if situation.config.allowance(scope).mode is not AutopilotMode.OFF:
+            yield scope
+    elif not scope.gateway_only:
+        narrow = (Scope(*edge) for edge in edges if edge.target and not situation.is_silenced(edge))
+        yield from (each for each in narrow if situation.reaches(each, Level.NO_RETRIES, LONGEST_WINDOW))
 
 
 def _is_uniform(situation: Situation, scope: Scope) -> bool:
@@ -170,7 +190,9 @@ def _is_ready(situation: Situation, candidate: Candidate, own: Sequence[Switch],
     collapsed = measuring.has_collapsed(load)
     if not measuring.can_be_judged(load) or not (is_due or collapsed):
         return False
-    undone = [(each.ended_at or 0, each.autopilot) for each in own if each.autopilot and each.autopilot.undone_as]
+    undone = [
+        (each.ended_at, each.autopilot) for each in own if each.ended_at and each.autopilot and each.autopilot.undone_as
+    ]
     if not undone:
         return True
     ended_at, last = max(undone, key=lambda each: each[0])

@@ -22,6 +22,7 @@ _RETRYING = 1.1
 _NOTICEABLE = 0.02
 _BEARABLE = 0.05  # A full cut that eases the target may leave this many more of the calls with no answer.
 _AS_MANY = 0.75  # If load is not the cause, cutting even one retry of a collapsed edge halves its answers.
+_MOST_OF = 0.75  # The load has fallen if this much of the retries that were to be cut are gone.
 _EARLY = 1.3  # A trial is looked at every second, so evidence that ends it early must be this much stronger.
 
 
@@ -29,7 +30,8 @@ class TrialOutcome(StrEnum):
     """What a trial has shown."""
 
     HELPS = "helps"  # The target fails less, or more calls get an answer.
-    COSTS_NOTHING = "costs_nothing"  # It takes load off, and the retries that it refuses would have rescued nobody.
+    RELIEVES = "relieves"  # Attempts fail less often, and no more calls are lost.
+    COSTS_NOTHING = "costs_nothing"  # The retries that it refuses would have rescued nobody.
     KEEPS_ANSWERS = "keeps_answers"  # In a chain, it takes load off and the target gives about as many answers.
     HURTS = "hurts"
     UNCLEAR = "unclear"
@@ -83,17 +85,22 @@ def outcome(before: ScopeLoad, after: ScopeLoad, share: float, *, is_final: bool
         has_worsened = after.first_failure_share > before.first_failure_share and _first_failures_differ(before, after)
         may_be_a_burst = not is_final and _answers_a_second(after) >= _answers_a_second(before)
         return TrialOutcome.UNCLEAR if has_worsened or may_be_a_burst else TrialOutcome.HURTS
-    if not (after.refused_retries or after.amplification - 1 < (1 - share / 2) * (before.amplification - 1)):
+    has_less_load = after.amplification - 1 < (1 - _MOST_OF * share) * (before.amplification - 1)
+    if not (after.refused_retries or has_less_load):
         return TrialOutcome.UNCLEAR  # Nothing has applied the switch, so it explains no change.
     if (eased and (is_final or extra_lost <= _NOTICEABLE)) or -extra_lost > max(_EARLY * chance, _NOTICEABLE):
         return TrialOutcome.HELPS
     # If load were not the cause, attempts would fail as often as before, and each cut call would lose its rescue.
     attempts_chance = gap_by_chance(before.failure_share, before.attempts, after.failure_share, after.attempts)
-    is_relieved = before.failure_share - after.failure_share > strictness * attempts_chance
+    # A target that is at its limit also shows itself by giving as many answers from fewer attempts.
+    is_at_its_limit = has_less_load and _answers_a_second(after) >= _answers_a_second(before)
+    is_relieved = before.failure_share - after.failure_share > (0 if is_at_its_limit else attempts_chance)
     if holds_up:
         return TrialOutcome.KEEPS_ANSWERS
-    if not can_hurt or (is_final and is_relieved and extra_lost < max(share * rescued_share(before) / 2, chance / 2)):
+    if not can_hurt:
         return TrialOutcome.COSTS_NOTHING
+    if is_final and is_relieved and extra_lost < max(share * rescued_share(before) / 2, chance / 2):
+        return TrialOutcome.RELIEVES
     return TrialOutcome.UNCLEAR
 
 

@@ -7,7 +7,7 @@ from functools import cache
 from math import ceil
 
 from stormwatch.core.keys import Edge
-from stormwatch.core.policy import MAX_SWITCHES, Scope
+from stormwatch.core.policy import ANY, MAX_SWITCHES, Scope
 from stormwatch.core.storms import AutopilotNote, Storm
 from stormwatch.hub.autopilot import engaging
 from stormwatch.hub.autopilot.config import AutopilotConfig, AutopilotMode
@@ -105,7 +105,7 @@ class Autopilot:
         for storm in storms:
             by_incident[storm.incident_id].append(storm)
         critical = [members for members in by_incident.values() if any(storm.paging for storm in members)]
-        turns = ceil(len(critical) / _INCIDENTS_A_TICK)
+        turns = ceil(len(critical) / (_INCIDENTS_A_TICK if AutopilotMode.ACT in self.config.modes else 1))
         return critical[self._ticks % turns :: turns] if critical else []
 
     def _situation(self, storms: Sequence[Storm], live: Mapping[str, Switch]) -> Situation:
@@ -121,7 +121,10 @@ class Autopilot:
             load_under=self._switch_manager.load_under,
             usual_load=self._switch_manager.usual_load,
             delay=self._delay,
-            edges_in=lambda scope: list(filter(scope.covers, known_edges())),
+            edges_in=lambda scope: [
+                edge for edge in known_edges() if scope.service in (ANY, edge.service) and scope.covers(edge)
+            ],
+            reaches=self._switch_manager.reaches,
             held_back=self._switch_manager.held_back,
             is_silenced=self._is_edge_silenced,
         )

@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from stormwatch.core.keys import Edge
-from stormwatch.core.policy import ANY, Scope
+from stormwatch.core.policy import ANY, Level, Scope
 from stormwatch.core.storms import Storm
 from stormwatch.hub.autopilot.config import AutopilotConfig
 from stormwatch.hub.switches.load import ScopeLoad
@@ -61,6 +61,7 @@ class Situation:
     usual_load: Callable[[Scope], ScopeLoad]
     delay: Callable[[Scope], int]  # How many seconds ago a scope's last complete second was.
     edges_in: Callable[[Scope], Collection[Edge]]
+    reaches: Callable[[Scope, Level, int], bool]  # Whether anything would enforce a switch, by so many seconds' counts.
     held_back: Callable[[Switch], Sequence[Edge]]  # The edges on which a switch is refusing many retries.
     is_silenced: Callable[[Edge], bool]
 

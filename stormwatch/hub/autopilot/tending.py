@@ -5,6 +5,7 @@ a trial on a share    a trial on all calls  It helps, or costs nothing.
 a trial on all calls  held                  It helps, or costs nothing.
 a trial               ended                 It hurts, or its time is up with too little evidence.
 held                  releasing             The target has been healthy for long enough.
+held                  releasing             It never helped, and the target has partly recovered by itself.
 releasing             held                  The storm returns. The hub's ramp does this, as for any switch.
 """
 
@@ -19,7 +20,9 @@ from stormwatch.hub.autopilot.measuring import TrialOutcome
 from stormwatch.hub.autopilot.situation import HOLD_SECONDS, ActionKind, AutopilotAction, Situation, includes
 from stormwatch.hub.state.recent import LONGEST_WINDOW
 from stormwatch.hub.switches import ramp
+from stormwatch.hub.switches.load import ScopeLoad
 from stormwatch.hub.switches.switch import AutopilotState, Switch, SwitchState, SwitchVerdict
+from stormwatch.hub.switches.verdicts import first_attempts_fail_less
 
 WITHDRAWN = "withdrawn"
 
@@ -28,16 +31,19 @@ _SPARE_SECONDS = 3  # A trial is judged this long before its time is up, so that
 _LONGEST_TRIAL = 1200
 _DRAIN_SECONDS = 5  # A trial leaves out at least this time, when attempts from before the cut are still ending.
 _FEWEST_SECONDS = 6
+_CATCH_UP_SECONDS = 15
+_SLOW_HELP_SECONDS = 90  # A target that eases this soon after a cut is taken to have drained its queue because of it.
 _HEALTH_SECONDS = 10
 _HEALTHY_FOR = 30  # The first release waits for this much health. Each later one waits four times as long as the last.
 _LONGEST_HEALTHY_FOR = 3600
-_SETBACK = 4  # An unhealthy second cancels this many healthy ones, so that one unlucky window does not cancel all.
+_SETBACK = 4
 _LONGEST_TICK = 5
 _RENEW_WITH = 600  # This is earlier than the page about a switch that will soon expire.
 _FAILING = 0.1
 _FINDINGS = {
     TrialOutcome.HELPS: "The cut helps.",
-    TrialOutcome.COSTS_NOTHING: "The cut takes load off, with no sign that it costs any answers.",
+    TrialOutcome.RELIEVES: "The cut takes load off, with no sign that it costs any answers.",
+    TrialOutcome.COSTS_NOTHING: "The cut takes load off, and the retries that it refuses were rescuing nobody.",
     TrialOutcome.KEEPS_ANSWERS: "The cut takes load off, and answers come about as fast. Other layers may still retry.",
     TrialOutcome.HURTS: "The cut hurts: more calls get no answer.",
     TrialOutcome.UNCLEAR: "There is too little evidence that the cut helps.",
@@ -51,30 +57,49 @@ def trial_seconds(state: AutopilotState) -> float:
 
 def trial_lifetime(state: AutopilotState) -> float:
     """A trial expires after this long if no hub judges it. That leaves time for a restart or a new leader."""
-    return 2 * trial_seconds(state)
+    return 3 * trial_seconds(state)
+
+
+class Spell:
+    """Counts how long a condition has held. A lapse sets it back, but one unlucky window does not cancel it all."""
+
+    def __init__(self, now: float) -> None:
+        self.seconds = 0.0
+        self._as_of = now
+
+    def update(self, holds: bool, now: float) -> float:
+        """Return the seconds so far, or 0 if the condition does not hold now."""
+        elapsed, self._as_of = min(max(now - self._as_of, 0), _LONGEST_TICK), now
+        self.seconds = max(self.seconds + (elapsed if holds else -_SETBACK * elapsed), 0)
+        return self.seconds if holds else 0
 
 
 class SwitchTender:
-    """Tends the autopilot's switches. It remembers only how long each has been healthy, which is safe to forget."""
+    """Tends the autopilot's switches. It remembers only how long it has seen what, which is safe to forget."""
 
     def __init__(self) -> None:
-        self._healthy: dict[str, tuple[float, float]] = {}  # For each switch: the seconds of health, and as of when.
+        self._spells: dict[str, dict[str, Spell]] = {}  # For each switch, its spells by name.
 
     def tend(self, situation: Situation) -> list[AutopilotAction]:
         own = [each for each in situation.own if each.state is not SwitchState.EXPIRING]
-        self._healthy = {each.id: self._healthy[each.id] for each in own if each.id in self._healthy}
+        self._spells = {each.id: self._spells.get(each.id, {}) if each.state is SwitchState.ON else {} for each in own}
         return [action for each in own if each.autopilot and (action := self._next(situation, each, each.autopilot))]
 
+    def _lasted(self, switch: Switch, name: str, holds: bool, now: float) -> float:
+        return self._spells[switch.id].setdefault(name, Spell(now)).update(holds, now)
+
     def _next(self, situation: Situation, switch: Switch, state: AutopilotState) -> AutopilotAction | None:
-        if successor := _successor(situation, switch):
-            return _undo(
-                situation, switch, WITHDRAWN, f"Switch {successor.id}, which {successor.actor} set, does its work."
-            )
+        if other := _successor(situation, switch):
+            return _undo(situation, switch, WITHDRAWN, f"Switch {other.id}, which {other.actor} set, does its work.")
         if stopped := _why_stopped(situation, switch):
             return _undo(situation, switch, WITHDRAWN, stopped) if state.on_trial else None
-        if state.on_trial:
-            return _judge(situation, switch, state)
-        return self._hold(situation, switch, state)
+        if not state.on_trial:
+            return self._hold(situation, switch, state)
+        if state.share_of_calls < 1 and (handled := _why_handled(situation, switch)):
+            return _undo(situation, switch, WITHDRAWN, handled)
+        # A hub that has just started has yet to receive the counts from the time that it was away.
+        has_counts = self._lasted(switch, "watched", True, situation.now) >= _CATCH_UP_SECONDS
+        return _judge(situation, switch, state, may_be_final=has_counts)
 
     def _hold(self, situation: Situation, switch: Switch, state: AutopilotState) -> AutopilotAction | None:
         now, load = situation.now, situation.load_under(switch, _HEALTH_SECONDS)
@@ -84,30 +109,65 @@ class SwitchTender:
             return None
         is_needed = load.failure_share >= _FAILING or any(map(switch.covers, situation.storms))
         if switch.state is SwitchState.ON:
+            if state.usual:
+                return _prove(
+                    situation, switch, state, f"The storm returned with the retries. {measuring.figures(load)}"
+                )
             is_healthy = not (is_needed and ramp.why_wait(switch, load))
-            healthy_for, as_of = self._healthy.get(switch.id, (0, now))
-            elapsed = min(max(now - as_of, 0), _LONGEST_TICK)
-            healthy_for = max(healthy_for + (elapsed if is_healthy else -_SETBACK * elapsed), 0)
-            self._healthy[switch.id] = healthy_for, now
-            if is_healthy and healthy_for >= min(_HEALTHY_FOR * 4**state.releases, _LONGEST_HEALTHY_FOR):
-                released = ramp.released(switch, now, partial(situation.load_under, switch))
-                released = replace(released, autopilot=replace(state, releases=state.releases + 1))
+            healthy_for = self._lasted(switch, "healthy", is_healthy, now)
+            if healthy_for >= min(_HEALTHY_FOR * 4**state.releases, _LONGEST_HEALTHY_FOR):
                 why = f"The target has been healthy for {duration(healthy_for)}. {measuring.figures(load)}"
-                return _action(situation, ActionKind.RELEASED, "began to release its switch", released, why)
-        else:
-            self._healthy.pop(switch.id, None)
+                return _release(situation, switch, state, why)
+            if not state.is_proven and not is_healthy and (action := self._review(situation, switch, state, load)):
+                return action
         if is_needed and switch.expires_at - now <= _RENEW_WITH:
             why = f"It is still needed. {measuring.figures(load)}"
             return _action(situation, ActionKind.RENEWED, "renewed its switch", _until(switch, now + HOLD_SECONDS), why)
         return None
 
+    def _review(
+        self, situation: Situation, switch: Switch, state: AutopilotState, load: ScopeLoad
+    ) -> AutopilotAction | None:
+        """Look again at a cut that was kept because retries rescued nobody, once the target answers some calls."""
+        has_eased = first_attempts_fail_less(switch.before, load)
+        eased_for = self._lasted(switch, "eased", has_eased, situation.now)
+        storms = situation.storms_under(switch)
+        beside = (each.autopilot for each in situation.own if each is not switch and any(map(each.covers, storms)))
+        if not has_eased or any(other and (other.is_proven or other.on_trial) for other in beside):
+            return None
+        figures = measuring.compared(switch.before, load)
+        if situation.now - switch.created_at - state.widened_after <= _SLOW_HELP_SECONDS:
+            return _prove(situation, switch, state, f"{_FINDINGS[TrialOutcome.HELPS]} {figures}")
+        if eased_for < LONGEST_WINDOW:
+            return None
+        # The ramp goes ahead while traffic is as usual. Here that is set to what it would be if load did not matter.
+        load = situation.load_under(switch, LONGEST_WINDOW)
+        attempts = load.calls / max(1 - load.failure_share, 1 / switch.before.amplification)
+        usual = ScopeLoad(attempts=attempts, retries=attempts - load.calls, failures=attempts * load.failure_share)
+        why = f"The target has partly recovered by itself, so retries may rescue calls again. {figures}"
+        state = replace(state, usual=switch.usual, undone_as=TrialOutcome.HURTS.value, lost_in_trial=load.lost_share)
+        return _release(situation, replace(switch, usual=usual), state, why)
 
-def _judge(situation: Situation, switch: Switch, state: AutopilotState) -> AutopilotAction | None:
+
+def _release(situation: Situation, switch: Switch, state: AutopilotState, why: str) -> AutopilotAction:
+    released = ramp.released(switch, situation.now, partial(situation.load_under, switch))
+    released = replace(released, autopilot=replace(state, releases=state.releases + 1))
+    return _action(situation, ActionKind.RELEASED, "began to release its switch", released, why)
+
+
+def _prove(situation: Situation, switch: Switch, state: AutopilotState, why: str) -> AutopilotAction:
+    proven = replace(
+        switch, usual=state.usual or switch.usual, autopilot=replace(state, is_proven=True, usual=None, undone_as="")
+    )
+    return _action(situation, ActionKind.KEPT, "kept its switch", proven, why)
+
+
+def _judge(
+    situation: Situation, switch: Switch, state: AutopilotState, *, may_be_final: bool
+) -> AutopilotAction | None:
     now, share = situation.now, state.share_of_calls
-    if share < 1 and (handled := _why_handled(situation, switch)):
-        return _undo(situation, switch, WITHDRAWN, handled)
     age = now - switch.created_at - state.widened_after
-    is_final = age >= trial_seconds(state) - _SPARE_SECONDS
+    is_final = may_be_final and age >= trial_seconds(state) - _SPARE_SECONDS
     seen = age - situation.delay(switch.scope)
     drained = max(_DRAIN_SECONDS, state.call_seconds)
     if is_final:  # Counts that come late leave little to measure, so some of the draining is taken too.
@@ -129,7 +189,9 @@ def _judge(situation: Situation, switch: Switch, state: AutopilotState) -> Autop
         widened = replace(state, share_of_calls=1, widened_after=now - switch.created_at)
         switch = _until(replace(switch, autopilot=widened, note=""), now + trial_lifetime(state))
         return _action(situation, ActionKind.WIDENED, "widened its switch to every call", switch, why)
-    kept = replace(switch, autopilot=replace(state, on_trial=False))
+    kept = replace(
+        switch, autopilot=replace(state, on_trial=False, is_proven=outcome is not TrialOutcome.COSTS_NOTHING)
+    )
     return _action(situation, ActionKind.KEPT, "kept its switch", _until(kept, now + HOLD_SECONDS), why)
 
 

@@ -151,7 +151,7 @@ class SwitchManager:
             change = "was set" if other in self.live else "ended"
             text = f"Before switch {other} {change} on the same target, the verdict was: “{switch.verdict.text}”"
             return SwitchVerdict(switch.verdict.code, f"{text} Since then, {lost[0].lower()}{lost[1:]}")
-        reaches = bool(after.refused) or self._reaches(switch, seconds)
+        reaches = bool(after.refused) or self.reaches(switch.scope, switch.level, seconds)
         verdict = verdicts.verdict(switch, after, reaches=reaches, next_step=self._step_after(switch))
         if overlap.together and verdict.code != "no_effect":
             others = " and ".join(overlap.together)
@@ -171,13 +171,13 @@ class SwitchManager:
         waiting = (step.proposal for step in self.steps(incident) if step.state is StepState.NEXT)
         return next((proposal for proposal in waiting if proposal.level is not Level.SHED), None)
 
-    def _reaches(self, switch: Switch, seconds: int) -> bool:
+    def reaches(self, scope: Scope, level: Level, seconds: int) -> bool:
         """Whether any enforcer can apply a switch to the traffic in its scope."""
-        scope, coverage = switch.scope, self.coverage()
+        coverage = self.coverage()
         if scope.gateway_only:
-            return bool(coverage.gateways(scope, switch.level))
+            return bool(coverage.gateways(scope, level))
         rows = [row for row in self._monitor.recent_rows(seconds, scope) if isinstance(row.key, Edge)]
-        return any(coverage.of(row, scope, switch.level).is_reached for row in rows)
+        return any(coverage.of(row, scope, level).is_reached for row in rows)
 
     def _load_before(self, scope: Scope) -> ScopeLoad:
         """The traffic to compare a new switch with. It leaves out the time before an earlier switch took effect."""

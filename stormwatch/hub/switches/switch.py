@@ -72,6 +72,8 @@ class AutopilotState:
     on_trial: bool = False  # The autopilot has not yet decided whether to keep it.
     widened_after: float = 0  # It has had its present share since this many seconds after it was set.
     call_seconds: float = 0  # How long a call took just before it was set.
+    is_proven: bool = True  # False if it was kept only because the retries rescued nobody, as in a total outage.
+    usual: ScopeLoad | None = None  # The switch's own `usual`, while that is raised to let a release go ahead.
     releases: int = 0  # How often the autopilot has begun to release a cut of this storm.
     undone_as: str = ""  # If the autopilot undid it: "hurts", "unclear" or "withdrawn".
     lost_in_trial: float = 0  # The share of calls that got no answer just before it was undone.

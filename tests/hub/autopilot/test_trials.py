@@ -7,8 +7,12 @@ from stormwatch.core.counts import CounterSet, Row, Source
 from stormwatch.core.keys import Route
 from stormwatch.core.policy import Policy
 from stormwatch.core.wire import Sender
+from stormwatch.hub.autopilot.config import AutopilotConfig, AutopilotMode
+from stormwatch.hub.config.file import Config
+from stormwatch.lab.simulator.counting import counted
 from tests.support.autopilot import CALLS, ModelEdge, actions, collapsed, notes, run_until, switches, until_held
-from tests.support.clocked_hub import CHAT, traffic
+from tests.support.clocked_hub import CHAT, clocked_hub, traffic
+from tests.support.simulator import run_of
 
 
 def test_a_storm_of_load_is_tried_on_a_quarter_after_the_wait_and_then_widened_and_kept(hub_with):
@@ -104,6 +108,70 @@ def test_each_release_that_brings_the_storm_back_is_followed_by_a_longer_hold(hu
     assert len(switches(hub)) == 1
 
 
+@pytest.mark.parametrize(
+    ("fault", "least", "most"), [({"failing": 0.4}, 0, 0), ({"quota": 30, "refusal_cost": 0.4}, 0.5, 1)]
+)
+def test_after_a_total_outage_retries_return_only_as_far_as_they_do_no_harm(hub_with, fault, least, most):
+    hub = hub_with()
+    until_held(hub, ModelEdge(hub, failing=1))
+    hub.now += 90
+    edge = ModelEdge(hub, **fault)
+
+    hub.run(85, edge)
+
+    assert actions(hub)[:3] == ["cut", "kept", "released"]
+    assert least <= edge.cut <= most
+
+
+def test_a_chain_is_cut_one_layer_at_a_time(hub_with):
+    hub = hub_with()
+    run = run_of("overnight-429", rate=5, seconds=85, calm_seconds=5, epoch=int(hub.now))
+    for second, rows in counted(run, run.steps()):
+        hub.run(1, lambda _, rows=rows: rows)
+        run.switches.from_hub = Policy.from_document(hub.hub.switch_manager.policy.to_document(hub.now), second)
+
+    assert sorted((each["scope"]["service"], each["scope"]["model"], each["state"]) for each in switches(hub)) == [
+        ("indexer", "large-model", "on"),
+        ("llm-gateway", "large-model", "on"),
+    ]
+    assert actions(hub)[1] == "kept"
+    assert run.truth.goodput(range(70, 85)) > 3
+
+
+def test_a_hub_that_was_away_for_most_of_a_trial_waits_for_counts_before_it_judges(hub_with):
+    hub = hub_with()
+    edge = collapsed(hub)
+    run_until(hub, lambda: edge.cut, 30, edge)
+    hub.run(1, edge)
+    hub.now += 40
+    hub.restart()
+    hub.run(3)
+
+    until_held(hub, edge)
+
+    assert len(switches(hub)) == 1
+
+
+def test_a_new_leader_carries_on_with_the_same_switch(tmp_path, postgres):
+    config = Config(autopilot=AutopilotConfig(mode=AutopilotMode.ACT))
+    with clocked_hub(tmp_path / "a", database=postgres.new_database(), config=config) as first:
+        run_until(first, lambda: switches(first), 30, collapsed(first))
+        with clocked_hub(tmp_path / "b", database=first.settings.database, config=config, now=first.now) as second:
+            edge = collapsed(second)
+            second.run(2, edge)
+            assert not second.hub.leading
+            first.hub.cluster.leave()
+
+            until_held(second, edge)
+            # The old leader has not noticed, and decides from what it last saw.
+            for _ in range(6):
+                first.now += 5
+                first.hub.autopilot.tick()
+
+            assert [(each["state"], each["revision"]) for each in switches(second)] == [("on", 2)]
+            assert [each["action"] for each in second.get("/api/v1/audit")][:2] == ["switch_kept", "switch_set"]
+
+
 def test_when_the_hub_dies_a_trial_and_a_held_switch_expire_by_themselves(hub_with):
     hub = hub_with(wait=10)
     edge = ModelEdge(hub, quota=30)
@@ -113,7 +181,7 @@ def test_when_the_hub_dies_a_trial_and_a_held_switch_expire_by_themselves(hub_wi
         return rule.released(seconds)
 
     run_until(hub, lambda: edge.cut, 60, edge)
-    assert (released_after(0), released_after(61)) == (0.75, 1)
+    assert (released_after(0), released_after(91)) == (0.75, 1)
     until_held(hub, edge)
     assert (released_after(1700), released_after(1850)) == (0, 1)
 
@@ -148,7 +216,7 @@ def test_a_storm_that_nothing_would_enforce_a_switch_on_is_left_alone(hub_with):
 @pytest.mark.parametrize(("unmarked", "levels"), [(0, ["no-retries"]), (80, [])])
 def test_a_client_loop_is_cut_only_if_the_gateway_can_tell_its_retries_and_is_never_shed(hub_with, unmarked, levels):
     hub, route = hub_with(), Route("prod", "", "gateway", "GET /sync", "editor-plugin")
-    counted = {
+    one_second = {
         sums.INBOUND: 100,
         sums.CLIENT_FAILURES: 90,
         sums.CLIENT_RETRIES: 80,
@@ -156,7 +224,7 @@ def test_a_client_loop_is_cut_only_if_the_gateway_can_tell_its_retries_and_is_ne
     }
 
     with hub.hub.senders.polling(Sender.new("gateway", "test", route.owner, mode="enforce"), ""):
-        hub.run(35, lambda second: [Row(second, Source.LOG, route, CounterSet(dict(counted)))])
+        hub.run(35, lambda second: [Row(second, Source.LOG, route, CounterSet(dict(one_second)))])
 
     assert [each["level"] for each in switches(hub)] == levels
     assert levels or "it never sheds" in notes(hub)[0]["text"]

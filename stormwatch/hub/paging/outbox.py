@@ -62,7 +62,7 @@ class PageOutbox:
     def changing(self) -> Iterator[None]:
         """Hold the lock for a change, and save it afterwards.
 
-        Call `put`, `update`, `address`, `latest`, `confirm` and `forget_old` only inside this block.
+        Call `put`, `update`, `address`, `latest`, `not_ended`, `confirm` and `forget_old` only inside this block.
         """
         with self._lock:
             yield
@@ -90,6 +90,9 @@ class PageOutbox:
     def latest(self, page_id: str) -> Page:
         """Return a page with the changes that have been made to it in this block."""
         return self._pages[page_id]
+
+    def not_ended(self) -> list[Page]:
+        return [page for page in self._pages.values() if not page.ending]
 
     def confirm(self, page_ids: Collection[str]) -> None:
         """Set which pages are still true. Triggers are sent only for these."""

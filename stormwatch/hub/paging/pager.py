@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from stormwatch.core.keys import Edge, Service
 from stormwatch.core.policy import Scope
-from stormwatch.core.storms import Severity, Storm
+from stormwatch.core.storms import Severity, Storm, StormState
 from stormwatch.detect.report import storm_report
 from stormwatch.hub.config.file import ConfigError
 from stormwatch.hub.config.settings import Settings
@@ -66,43 +66,29 @@ class Pager:
         self._receivers = receivers
         self._clock = clock
         self._wanted_since: dict[str, float] = {}
+        self._held_back: set[str] = set()  # The open storms that are silenced, or have been.
 
     def tick(self) -> None:
         now = self._clock()
         storms = self._monitor.open_storms()
         with self.outbox.changing():
-            still_open = {page.id: page for page in self.outbox.pages.values() if not page.ending}
-            expiring = list(
-                causes.of_switches(storms, self._switch_manager, still_open.values(), self._is_silenced, now)
-            )
-            incidents = causes.of_incidents(storm for storm in storms if not storm.silence)
-            wanted = {
-                cause.id: cause for cause in (*incidents, *silencing.without_silenced(expiring, self._is_silenced))
-            }
+            still_open = {page.id: page for page in self.outbox.not_ended()}
+            of_switches = causes.of_switches(storms, self._switch_manager, still_open.values(), self._is_silenced, now)
+            expiring = {cause.id: cause for cause in of_switches}
+            wanted = {cause.id: cause for cause in silencing.unsilenced(storms, expiring.values(), self._is_silenced)}
             self._wanted_since = {page_id: self._wanted_since.get(page_id, now) for page_id in wanted}
-            current = {cause.id for cause in wanted.values() if cause.is_current(now)}
-            opened = set()
+            self._held_back = {storm.id for storm in storms if storm.silence or storm.id in self._held_back}
+            current = {cause.id for cause in wanted.values() if cause.is_current(now) or self._is_overdue(cause)}
             for cause in wanted.values():
-                if page := still_open.get(cause.id):
-                    if cause.id in current:
-                        page = self._end_silence(page, cause, now)
-                    if cause.id in current and (updated := causes.updated_page(page, cause, self._rules, now)):
-                        self.outbox.update(page := updated)
-                    self._renew(page, cause.id in current, now)
-                    self._address(cause)
-                elif cause.id in current and self._has_waited(cause, now):
-                    self.outbox.put(causes.new_page(cause, self._rules, now))
-                    self._address(cause)
-                    opened.add(cause.id)
-            of_switches, open_storms = {cause.id: cause for cause in expiring}, silencing.OpenStorms(storms)
+                self._open_or_update(cause, still_open.get(cause.id), cause.id in current, now)
+            open_storms = silencing.OpenStorms(storms)
             for page in map(self.outbox.latest, still_open):
-                of_switch = of_switches.get(page.id)
-                owners = of_switch.owners if of_switch else open_storms.silenced_owners(page)
+                owners = expiring[page.id].owners if page.id in expiring else open_storms.silenced_owners(page)
                 if page.id in wanted or owners:
                     self._silence(page, wanted.get(page.id), owners, now)
                 elif ending := self._ending(page, storms, now):
                     self.outbox.put(replace(page, ending=ending))
-            self._acknowledge(still_open.keys() | opened, open_storms)
+            self._acknowledge(open_storms)
             self.outbox.confirm(current)
             self.outbox.forget_old(now)
         self._record_deliveries(wanted.values())
@@ -166,6 +152,22 @@ class Pager:
             return str(error)
         return None
 
+    def _open_or_update(self, cause: PageCause, page: Page | None, is_current: bool, now: float) -> None:
+        if page:
+            if is_current:
+                page = self._end_silence(page, cause, now)
+                if updated := causes.updated_page(page, cause, self._rules, now):
+                    self.outbox.update(page := updated)
+            self._renew(page, is_current, now)
+            self._address(cause)
+        elif is_current and self._has_waited(cause, now):
+            self.outbox.put(causes.new_page(cause, self._rules, now))
+            self._address(cause)
+
+    def _is_overdue(self, cause: PageCause) -> bool:
+        """Whether a storm's data stopped after a silence held back its page. Nothing shows that it has recovered."""
+        return any(storm.id in self._held_back and storm.state is StormState.UNKNOWN for storm in cause.storms)
+
     def _record_deliveries(self, wanted: Iterable[PageCause]) -> None:
         """Copy each page's deliveries to its storms, which are kept long after the page is."""
         errors = self.receivers()
@@ -217,8 +219,8 @@ class Pager:
             self.outbox.update(page, [receiver.name for receiver in woken])
         return page
 
-    def _acknowledge(self, page_ids: Iterable[str], storms: silencing.OpenStorms) -> None:
-        for page in map(self.outbox.latest, page_ids):
+    def _acknowledge(self, storms: silencing.OpenStorms) -> None:
+        for page in self.outbox.not_ended():
             if (changed := silencing.acknowledged(page, storms.of(page), self._receivers)) is not page:
                 self.outbox.put(changed)
 

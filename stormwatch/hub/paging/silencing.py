@@ -5,20 +5,25 @@ receivers hear nothing. If the silence ends first, they are paged again.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 
 from stormwatch.core.keys import Edge, Service
 from stormwatch.core.storms import Severity, Storm
-from stormwatch.hub.paging.causes import PageCause
+from stormwatch.hub.paging.causes import PageCause, of_incidents
 from stormwatch.hub.paging.page import SWITCH_EXPIRING, Page, PageEvent, ReceiverState
 from stormwatch.hub.paging.receivers.receiver import Receiver
 
 
-def without_silenced(causes: Iterable[PageCause], is_silenced: Callable[[Edge], bool]) -> list[PageCause]:
-    """Take the silenced storms out of each cause. `is_silenced` is asked about the edge of a cause with no storm."""
-    left = [cause._replace(storms=[storm for storm in cause.storms if not storm.silence]) for cause in causes]
-    return [cause for cause in left if cause.storms or (cause.edge and not is_silenced(cause.edge))]
+def unsilenced(
+    storms: Iterable[Storm], expiring: Iterable[PageCause], is_silenced: Callable[[Edge], bool]
+) -> Iterator[PageCause]:
+    """Yield the causes of the storms and of the expiring switches, with all that is silenced left out."""
+    yield from of_incidents(storm for storm in storms if not storm.silence)
+    for cause in expiring:
+        left = [storm for storm in cause.storms if not storm.silence]
+        if left or (cause.edge and not is_silenced(cause.edge)):
+            yield cause._replace(storms=left)
 
 
 class OpenStorms:

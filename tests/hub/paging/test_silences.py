@@ -83,6 +83,16 @@ def test_a_storm_that_ends_within_its_silence_is_never_sent(hub, upstream):
     assert (storm_of(hub, "chat")["state"], storm_of(hub, "chat")["silenced_by"]) == ("resolved", made["id"])
 
 
+def test_a_storm_whose_data_stopped_during_its_silence_still_pages_afterwards(hub, upstream):
+    made = silence(hub)
+    hub.storm()
+    hub.skim(300)
+    end(hub, made)
+    hub.run(1)
+
+    assert (storm_of(hub, "chat")["state"], actions(upstream)) == ("unknown", ["trigger"])
+
+
 def test_a_silence_does_nothing_before_its_start(hub, upstream):
     silence(hub, starts_at=iso_time(hub.now + 20))
 

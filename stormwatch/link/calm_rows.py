@@ -9,7 +9,7 @@ from stormwatch.core.semantics import delays
 from stormwatch.core.semantics.calm import is_calm, traffic_of, trouble_of
 
 # The detector needs to know the exact second of each of these, as it does for trouble.
-_TIMED = (sums.FAILOVERS, sums.BEGUN, sums.REDELIVERIES, sums.BILLING_ERRORS, sums.LIMITED_NAMES)
+_TIMED = (sums.FAILOVERS, sums.FAILED_OVER, sums.BEGUN, sums.REDELIVERIES, sums.BILLING_ERRORS, sums.LIMITED_NAMES)
 
 
 class CalmRowBuffer:

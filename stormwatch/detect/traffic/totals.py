@@ -16,6 +16,7 @@ from stormwatch.detect.quotas.tracker import QuotaTracker
 
 _UNCONFIRMED_SECONDS = 900
 _MAX_EXPIRED_MODELS = 1000
+_OTLP = Source.OTLP  # Looking up an enum's member is too slow to do for every row.
 
 
 @dataclass(slots=True)
@@ -70,6 +71,7 @@ class TrafficTotals:
         self.edges: defaultdict[Edge, RunningTotal] = defaultdict(RunningTotal)
         self.services: defaultdict[Service, RunningTotal] = defaultdict(RunningTotal)
         self.expired = CounterSet()  # What the edges and services that were forgotten had counted.
+        self.expired_edges = 0
         self.expired_429s: Counter[str] = Counter()
         self.spans_heard_at: dict[Service, int] = {}  # When each service last sent spans over OTLP.
         self.quotas = QuotaTracker()
@@ -79,24 +81,28 @@ class TrafficTotals:
         """Count the rows. Give `heard_at` to record when they arrived, in place of their own times."""
         for row in rows:
             second, source, key, counters = row
+            counted, at = counters.sums, heard_at or second
             if isinstance(key, Route):
                 running = self.services[key.owner]
                 for host in counters.examples:
                     running.hosts.put(host, None)
             else:
                 running = self.edges[key.edge if isinstance(key, Fanout) else key]
-            running.counters.add_all(counters.sums)
+            running.counters.add_all(counted)
+            if at > running.heard_at:
+                running.heard_at = at
+            if source is _OTLP:
+                self.spans_heard_at[key.owner] = at
+            if isinstance(key, Fanout):
+                continue
             if (counters.quotas or sums.BILLING_ERRORS in running.counters.sums) and isinstance(key, Edge):
                 self.quotas.add(second, key, counters)
-            running.heard_at = max(running.heard_at, heard_at or second)
-            if not HIDE_RETRIES.isdisjoint(counters.sums):
+            if not HIDE_RETRIES.isdisjoint(counted):
                 running.blind_at = running.heard_at
-            if source is Source.OTLP:
-                self.spans_heard_at[key.owner] = heard_at or second
-            if counters[sums.BREAKER_TRANSITIONS]:
+            if counted.get(sums.BREAKER_TRANSITIONS):
                 running.breaker = running.breaker or BreakerSummary()
                 running.breaker.update(row)
-            if not isinstance(key, Fanout) and (sums.ATTEMPTS in counters.sums or not running.counters[sums.ATTEMPTS]):
+            if sums.ATTEMPTS in counted or not running.counters.sums.get(sums.ATTEMPTS):
                 running.source = source
 
     def forget_before(self, second: int) -> None:
@@ -109,6 +115,7 @@ class TrafficTotals:
         for name in names:
             if isinstance(name, Edge) and name in self.edges:
                 self._expire(self.edges.pop(name).counters, name.model)
+                self.expired_edges += 1
                 self.quotas.forget(name)
             elif isinstance(name, Service):
                 self.spans_heard_at.pop(name, None)

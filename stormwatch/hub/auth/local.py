@@ -7,6 +7,7 @@ import ipaddress
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -19,6 +20,7 @@ def default_data_folder() -> Path:
     return platformdirs.user_data_path("stormwatch")
 
 
+@lru_cache(maxsize=16)  # It is asked twice for each request from a local sender.
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback

@@ -21,7 +21,7 @@ from stormwatch.hub.store.database import StoreError
 MAX_DELIVERY_BYTES = 16 << 20
 
 _GATHER_SECONDS = 0.1  # A busy hub waits this long before a commit, so that many deliveries can share it.
-_BYTES_AT_ONCE = 2 << 20
+_BYTES_AT_ONCE = 1 << 20
 _MAX_REFUSAL = 1000  # An agent reads only a short reply.
 
 router = APIRouter()
@@ -116,9 +116,7 @@ class DeliveryBatcher:
                 pending.outcome = _Reply(sequences[delivery.sender.id], interval, pending.refusal[:_MAX_REFUSAL])
 
 
-@router.post(COUNTS_PATH)
 async def take_counts(request: Request) -> Response:
-    # This route uses no FastAPI dependencies, because resolving them would be much of the cost of a delivery.
     caller = require(identify(request), Permission.SEND)
     # A browser does not let another site send this content type, so a web page cannot post false counts.
     if media_type(request) != "application/json":
@@ -129,3 +127,7 @@ async def take_counts(request: Request) -> Response:
     async with batcher.queue.admit(request, MAX_DELIVERY_BYTES) as body:
         reply = await batcher.commit(_PendingDelivery(request, body, arrived_at, caller.name, limit))
     return Response(msgspec.json.encode(reply), media_type="application/json")
+
+
+# This is a plain Starlette route, because FastAPI's own handling would be much of the cost of a delivery.
+router.add_route(COUNTS_PATH, take_counts, methods=["POST"])

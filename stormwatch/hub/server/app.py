@@ -56,9 +56,9 @@ def create_app(hub: Hub) -> FastAPI:
     app.state.identity_provider = oidc.identity_provider(hub)
     app.state.waiters = policy.PolicyWaiters()
     hub.switch_manager.on_new_policy = app.state.waiters.wake
+    app.router.routes.extend(counts.router.routes)  # It is the busiest route, so it is tried first.
     # Sign-in and assets are open to everyone. The others check permissions inside each route that needs one.
     for router in (
-        counts.router,
         policy.router,
         paging.router,
         switches.router,

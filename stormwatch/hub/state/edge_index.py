@@ -11,17 +11,17 @@ class EdgeIndex:
     """A fixed set of edges, by the name of their service and by their target."""
 
     def __init__(self, edges: Iterable[Edge]) -> None:
-        self._edges = list(edges)
+        self.edges = dict.fromkeys(edges).keys()
         self._by_service: defaultdict[str, list[Edge]] = defaultdict(list)
         self._by_target: defaultdict[str, list[Edge]] = defaultdict(list)
-        for edge in self._edges:
+        for edge in self.edges:
             self._by_service[edge.service].append(edge)
             target = edge.target.lower()
             for name in {target, target.rpartition(":")[0]}:  # A scope may leave the port out.
                 self._by_target[name].append(edge)
 
     def within(self, scope: Scope) -> list[Edge]:
-        candidates = self._edges
+        candidates: Iterable[Edge] = self.edges
         if scope.service != ANY:
             candidates = self._by_service.get(scope.service, [])
         elif scope.target != ANY:

@@ -1,7 +1,7 @@
 """Holds the hub's view of the fleet. Counts come in, and once a second the detector looks for storms in them."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import replace
 
 from stormwatch.core.counts import Row
@@ -21,6 +21,7 @@ from stormwatch.detect.traffic.totals import TrafficTotals
 from stormwatch.detect.tuning import Tuning
 from stormwatch.hub.server.background import BackgroundJob
 from stormwatch.hub.server.health import HubHealth
+from stormwatch.hub.state.edge_index import EdgeIndex
 from stormwatch.hub.state.health_baseline import HealthBaseline
 from stormwatch.hub.state.history import ChartHistory
 from stormwatch.hub.state.names import HubLimiter
@@ -77,6 +78,7 @@ class Monitor:
         # These were in the journal at startup. Switches can match them before they appear in `totals` again.
         self._edges_at_start: set[Edge] = set()
         self._services_at_start: set[Service] = set()
+        self._index, self._indexed = EdgeIndex(()), (0, 0, 0)
         self._judged = 0
         self._read_to = 0  # The last entry of the journal that has been read.
         self.reset()
@@ -255,9 +257,12 @@ class Monitor:
     def open_storm_reports(self) -> list[Document]:
         return [storm_report(storm) for storm in self.open_storms()]
 
-    def known_edges(self) -> set[Edge]:
-        with self.lock:
-            return self.totals.edges.keys() | self._edges_at_start
+    def known_edges(self) -> Set[Edge]:
+        return self._edge_index().edges
+
+    def edges_in(self, scope: Scope) -> list[Edge]:
+        """The known edges that a scope covers."""
+        return self._edge_index().within(scope)
 
     def known_services(self) -> set[Service]:
         with self.lock:
@@ -278,6 +283,15 @@ class Monitor:
                 return self.storms[storm_id]
         with self._database.reading() as connection:
             return stored_storms.by_id(connection, storm_id)
+
+    def _edge_index(self) -> EdgeIndex:
+        """The index of the known edges. It is made again if an edge has come or gone."""
+        with self.lock:
+            if (
+                state := (len(self.totals.edges), self.totals.expired_edges, len(self._edges_at_start))
+            ) != self._indexed:
+                self._index, self._indexed = EdgeIndex([*self.totals.edges, *self._edges_at_start]), state
+            return self._index
 
     def _replace_open_storms(self, stored: list[Storm]) -> None:
         """Forget the storms that are open here, and use these from the database instead. The caller holds `lock`."""

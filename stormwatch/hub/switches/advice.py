@@ -7,7 +7,7 @@ from dataclasses import replace
 from stormwatch.core import sums
 from stormwatch.core.counts import Row
 from stormwatch.core.keys import Edge
-from stormwatch.core.policy import ANY
+from stormwatch.core.policy import Scope
 from stormwatch.core.storms import Incident, LoadShare, ProposedSwitch, Storm
 from stormwatch.detect.storms.tracker import REVIEW_SECONDS
 from stormwatch.hub.state.monitor import Monitor
@@ -32,23 +32,17 @@ class IncidentAdvisor:
         """Update the incidents of these open storms in place. The caller holds the monitor's lock."""
         if abs(self._clock() - self._advised_at) >= REVIEW_SECONDS:
             self._advised, self._advised_at = {}, self._clock()
-        by_target: defaultdict[str, list[Edge]] = defaultdict(list)
         coverage = None
         for storm in storms:
             if storm.incident is None:
                 continue
             key = storm.incident_id, storm.incident
             if key not in self._advised:
-                if coverage is None:
-                    coverage = self._coverage()
-                    for edge in self._monitor.known_edges():
-                        by_target[edge.target].append(edge)
-                self._advised[key] = self._advice(storm, storm.incident, by_target, coverage)
+                coverage = coverage or self._coverage()
+                self._advised[key] = self._advice(storm, storm.incident, coverage)
             storm.incident = self._advised[key]
 
-    def _advice(
-        self, storm: Storm, incident: Incident, by_target: defaultdict[str, list[Edge]], coverage: Coverage
-    ) -> Incident:
+    def _advice(self, storm: Storm, incident: Incident, coverage: Coverage) -> Incident:
         switches = []
         missed: defaultdict[str, set[str]] = defaultdict(set)
         for proposal in incident.switches:
@@ -58,11 +52,12 @@ class IncidentAdvisor:
                 if not works:
                     missed[NO_GATEWAY].add(f"the callers of {scope.service}")
             else:
-                edges = self._monitor.known_edges() if scope.target == ANY else by_target[scope.target]
-                works = _works(proposal, self._rows(filter(scope.covers, edges)), coverage, missed)
+                works = _works(proposal, self._rows(self._monitor.edges_in(scope)), coverage, missed)
             if works:
                 switches.append(proposal)
-        at_origin = [edge for edge in by_target[incident.origin.target] if edge[:2] == (storm.environment, storm.site)]
+        target = incident.origin.target
+        nearby = self._monitor.edges_in(Scope(storm.environment, storm.site, target=target))
+        at_origin = [edge for edge in nearby if edge.target == target]
         return replace(
             incident,
             switches=tuple(switches),

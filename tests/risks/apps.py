@@ -8,13 +8,14 @@ import itertools
 import queue
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from types import SimpleNamespace
 
 import aiohttp
 import anthropic
+import anyio
 import backoff
 import boto3
 import httpx
@@ -509,6 +510,124 @@ def loop_without_source(url):
     source = "def answer():\n for _ in range(2):\n  try: return ask()\n  except Exception: pass"
     exec(source, names := {"ask": sdk(url), "__name__": "generated"})
     return names["answer"]
+
+
+@reads_as("loop 3 × OpenAI SDK 3")
+def loop_that_gives_up_in_its_handler(url):
+    ask = sdk(url)
+
+    def answer():
+        tries = 0
+        while True:
+            try:
+                return ask()
+            except openai.APIError:
+                tries += 1
+                if tries > RETRIES:
+                    raise
+
+    return answer
+
+
+@reads_as("loop 3 × OpenAI SDK 3")
+def own_decorator_with_a_loop(url):
+    def retried(function, retries):
+        def wrapper(*arguments):
+            made = 0
+            while True:
+                try:
+                    return function(*arguments)
+                except Exception:
+                    if made == retries:
+                        raise
+                    made += 1
+
+        return wrapper
+
+    return retried(sdk(url), 2)
+
+
+@reads_as("loop 1", "at_least")
+def call_in_the_test_of_a_loop(url):
+    def fetch():
+        while requests.get(url).status_code != 200:
+            time.sleep(0.001)
+
+    return fetch
+
+
+@reads_as("loop 2 × OpenAI SDK 3")
+def loop_with_its_own_context_manager(url):
+    ask = sdk(url)
+
+    @contextmanager
+    def ignoring_errors():
+        with suppress(Exception):
+            yield
+
+    def answer():
+        for _ in range(2):
+            with ignoring_errors():
+                return ask()
+        return None
+
+    return answer
+
+
+@reads_as("loop 2 × OpenAI SDK 3")
+def rounds_over_the_items_that_failed(url):
+    ask = sdk(url)
+
+    def work():
+        pending = ["job"]
+        for _ in range(2):
+            failed = []
+            for job in pending:
+                try:
+                    ask(user=job)
+                except openai.APIError:
+                    failed.append(job)
+            pending = failed
+            if not pending:
+                break
+
+    return work
+
+
+@reads_as("loop 1 × OpenAI SDK 2", "at_least")
+def errors_gathered_as_results(url):
+    ask = async_sdk(url)
+
+    async def work():
+        pending = ["job"]
+        while pending:
+            results = await asyncio.gather(*(ask() for _ in pending), return_exceptions=True)
+            pending = [each for each in results if isinstance(each, Exception)]
+
+    return work
+
+
+@reads_as("tenacity 2 × OpenAI SDK 2", "at_most")
+def attempt_in_an_anyio_task_group(url):
+    ask = async_sdk(url)
+
+    @retry(stop=stop_after_attempt(2))
+    async def answer():
+        async with anyio.create_task_group() as group:
+            group.start_soon(ask)
+
+    return answer
+
+
+@reads_as("tenacity 2 × OpenAI SDK 3")
+def langchain_with_retry(url):
+    from langchain_core.runnables import RunnableLambda
+
+    ask = sdk(url)
+    chain = RunnableLambda(str) | RunnableLambda(lambda text: ask()).with_retry(
+        stop_after_attempt=2, wait_exponential_jitter=False
+    )
+    return lambda: chain.invoke("hi")
 
 
 @reads_as("OpenAI SDK 3")

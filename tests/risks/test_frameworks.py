@@ -145,7 +145,7 @@ LITELLM_APP = """
 """
 
 
-@pytest.mark.slow
+@pytest.mark.slower
 def test_litellm(sink, upstream, tmp_path):
     upstream.script = lambda request: 503 if b"outage" in request.body else 200
     (path := tmp_path / "llm.py").write_text(textwrap.dedent(LITELLM_APP))

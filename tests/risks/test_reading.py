@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import threading
 from contextlib import suppress
 
 import botocore.endpoint
@@ -16,9 +17,10 @@ from tenacity import retry, stop_after_attempt
 import stormwatch
 from stormwatch.agent.layers import recorder, stack
 from stormwatch.core.retry_layers import UNBOUNDED, Fault, Precision, read_layers
+from stormwatch.guard.runtime.thread_frames import top_frame_of
 from tests.risks.apps import APPS, async_sdk, sdk
 from tests.support.app import on_the_wire, run_python, served
-from tests.support.upstream import Reply
+from tests.support.waiting import eventually
 
 STATUSES = {Fault.SERVER_ERROR: 503, Fault.RATE_LIMIT: 429}
 ENDLESS = 20
@@ -29,6 +31,7 @@ def _no_limits(monkeypatch):
     monkeypatch.setattr(recorder, "_MOST_READINGS_A_SECOND", 10_000)
     monkeypatch.setattr(botocore.endpoint, "time", type("time", (), {"sleep": staticmethod(lambda seconds: None)}))
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("LANGSMITH_TRACING", "false")
 
 
 def reported(app):
@@ -46,6 +49,12 @@ def in_words(site):
     return " × ".join(f"{layer.library} {max(layer.attempts):g}" for layer in site.layers)
 
 
+def is_waiting(thread_id):
+    """Whether a thread that has handed over its work has begun to wait for it, as it would for any real target."""
+    frame = top_frame_of(thread_id)
+    return frame.f_code.co_name == "select" or frame.f_back.f_code.co_name == "result"
+
+
 def attempts_in_outage(upstream, call, status):
     """The server recovers after ENDLESS requests, so that an endless loop ends."""
     before = len(upstream.received)
@@ -60,10 +69,10 @@ def test_the_worst_case_is_what_an_outage_produces(app, upstream, name):
     expected = APPS[name]
     app.install()
     call = expected.make(upstream.url)
-    # The pause lets a thread that has handed over its work begin to wait for it.
-    upstream.script = lambda request: Reply(delay=0.05 if "pool" in name else 0)
-    for _ in range(4 if "pool" in name else 1):
-        assert on_the_wire(upstream, call) == 1
+    if name in ("attempt_sent_to_a_thread", "attempt_in_a_pool"):
+        caller = threading.get_ident()
+        upstream.script = lambda request: eventually(lambda: is_waiting(caller)) and 200
+    assert on_the_wire(upstream, call) == 1
     site = worst(app)
     assert (in_words(site), site.precision) == (expected.layers, expected.precision)
 

@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import re
 from types import FrameType
 
 from stormwatch.agent.layers import tenacity
@@ -24,6 +25,8 @@ from stormwatch.agent.layers.source import (
 )
 from stormwatch.core.retry_layers import HAND_WRITTEN, Fault
 
+_SWALLOWS = "(?i)ignor|suppress|swallow|catch|silen|retr|attempt"  # A context manager of such a name may hide an error.
+_COLLECTORS = frozenset({"gather", "wait", "as_completed"})
 _DEADLINES = ("timeout", "fail_after", "move_on_after")
 # A handler that calls one of these may be putting its job back on a queue.
 _REQUEUES = frozenset(
@@ -35,7 +38,8 @@ _JUMPS = {ast.Return: Flow.RETURN, ast.Break: Flow.BREAK, ast.Continue: Flow.CON
 def read_function(frame: FrameType, reading: Reading) -> None:
     code = frame.f_code
     returns = any(Flow.NEXT in exits for exits in reading.exits.values())
-    if (code.co_name.startswith("<") and code.co_name != "<module>") or not (returns or code.co_exceptiontable):
+    only_passes_errors_on = not (returns or code.co_exceptiontable) and _COLLECTORS.isdisjoint(code.co_names)
+    if only_passes_errors_on or (code.co_name.startswith("<") and code.co_name != "<module>"):
         return
     if location := locate(frame):
         _Function(frame, location, reading).read()
@@ -57,6 +61,13 @@ class _Function:
 
     def read(self) -> None:
         exits = self._reading.exits
+        if _returns_errors(self._location.call):
+            for fault in Fault:
+                exits[fault] |= {Flow.NEXT} if exits[fault] else set()
+        if _repeats_its_test(self._location):
+            policy = Policy(HAND_WRITTEN, None, function_name(self._frame))
+            if any(Flow.NEXT in each for each in exits.values()):
+                self._reading.retry(policy, lambda error: False, on_return=True)
         for self._fault in Fault:
             self._carry_on(exits[self._fault], [self._location.statement])
         for step in self._location.steps:
@@ -106,9 +117,10 @@ class _Function:
 
     def _leave_context(self, manager: ast.expr) -> None:
         name, arguments = called_name(manager), getattr(manager, "args", [])
-        if name == "suppress":
+        if re.search(_SWALLOWS, name):
+            handled = tuple(value_of(each, self._frame) for each in arguments) if name == "suppress" else UNKNOWN
             for self._fault in Fault:
-                self._handle([(tuple(value_of(each, self._frame) for each in arguments), [])])
+                self._handle([(handled, [])])
         elif name in _DEADLINES and arguments:
             if seconds := number_in(arguments[0], self._frame):
                 self._reading.deadline(seconds)
@@ -223,6 +235,20 @@ class _Function:
             return {handling} if handling else set(self._caught[self._fault]) or {Exception}
         kind = value_of(made, self._frame)
         return {kind if issubclass(type(kind), type) and issubclass(kind, BaseException) else Exception}
+
+
+def _returns_errors(call: ast.AST) -> bool:
+    """Whether a call waits for tasks or futures, and gives their errors back as results."""
+    keywords = [each.arg for each in getattr(call, "keywords", ())]
+    return called_name(call) in _COLLECTORS - {"gather"} or "return_exceptions" in keywords
+
+
+def _repeats_its_test(location: Location) -> bool:
+    """Whether the call is in a test such as `while not send():`. A plain `while fetch():` stops at a failure."""
+    loop = location.statement
+    return isinstance(loop, ast.While) and not isinstance(
+        loop.test, ast.NamedExpr | ast.Call | ast.Await | ast.Constant
+    )
 
 
 def _is_helper(call: ast.Call) -> bool:

@@ -28,6 +28,11 @@ _Loop = ast.For | ast.AsyncFor | ast.While
 _ASSIGNMENTS = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.NamedExpr)
 _NAMES_AN_ATTEMPT = r"(?i)attempt|tr(y|ies|ial)|timeout"
 _STATUS_ATTRIBUTES = frozenset({"status", "status_code", "ok", "is_success", "is_error", "is_server_error"})
+_WAYS_OUT = (ast.Raise, ast.Return, ast.Break)
+# For each way to compare a counter with its limit, these are the attempts that it allows beyond the limit.
+_GOES_ON: dict[type, int] = {ast.Lt: 0, ast.LtE: 1}
+_GIVES_UP: dict[type, int] = {ast.GtE: 0, ast.Eq: 0, ast.Gt: 1}
+_NOTES_AN_ITEM = frozenset({"append", "add", "extend"})
 _TAKES_AN_ITEM = frozenset({"pop", "popleft", "remove"})
 
 
@@ -135,7 +140,7 @@ class _LoopShape:
         return []
 
     def _outcome_names(self, statement: ast.stmt) -> set[str]:
-        """The variables that show how the call ended: its result, what is made from that, and flags."""
+        """The variables that show how the call ended: its result, a list of failures, and flags."""
         own = [
             each.optional_vars
             for step in self._steps
@@ -143,7 +148,8 @@ class _LoopShape:
             if each.optional_vars
         ]
         names = names_in([statement, *own], ast.Store) | {each.name for each in self._handlers if each.name}
-        names = self._derived_from(names, self._after)
+        noting = [each for each in self.calls if called_name(each) in _NOTES_AN_ITEM and _is_in(each, self._handlers)]
+        names = self._derived_from(names | names_in(each.func for each in noting), self._after)
         checks = [each for each in self._after if isinstance(each, ast.If) and names & names_in([each.test])]
         conditional = [node for each in (*self._on_success, *self._handlers, *checks) for node in nodes_in(each)]
         flags = [each for each in conditional if isinstance(each, ast.Assign) and isinstance(each.value, ast.Constant)]
@@ -174,11 +180,7 @@ class _LoopShape:
     def _no_limit(self) -> float | None:
         """Unbounded, if nothing but the call's outcome can end the loop. A counter, a clock or a helper may end it."""
         changing = names_in(self._loop.body, ast.Store) | names_in([getattr(self._loop, "target", ast.Pass())])
-        deciding = [
-            each
-            for each in self._ifs
-            if any(isinstance(node, ast.Break | ast.Return | ast.Raise) for node in nodes_in(each))
-        ]
+        deciding = [each for each in self._ifs if any(isinstance(node, _WAYS_OUT) for node in nodes_in(each))]
         for test in (*self._test, *map(_test_of, deciding)):
             if self._call in nodes_in(test):
                 continue
@@ -199,14 +201,21 @@ class _LoopShape:
         return names_in((each for each in self._nodes if isinstance(each, ast.AugAssign)), ast.Store)
 
     def _counted_limit(self, loop: ast.While, frame: FrameType) -> float | None:
-        """Read `tries = 0`, `while tries < LIMIT:` and one `tries += 1` that every failure passes through."""
-        test = loop.test
-        for part in test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else [test]:
+        """Read a counter that starts at a constant, and that one `tries += 1` raises for every failure.
+
+        It is tested as `while tries < LIMIT:`, or in the handler as `if tries >= LIMIT: raise`.
+        """
+        test, only_handler = loop.test, self._handlers[0].body if len(self._handlers) == 1 else []
+        parts = test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else [test]
+        exits = [each for each in only_handler if isinstance(each, ast.If) and isinstance(each.body[-1], _WAYS_OUT)]
+        for part in (*parts, *(each.test for each in exits if not self._checks_result())):
             match part:
-                case ast.Compare(ast.Name(name), [ast.Lt() | ast.LtE() as operator], [bound]):
-                    first, last = self._value_before(name), number_in(bound, frame)
-                    if first is not None and last is not None and self._counts_each_failure(name):
-                        return max(last - first + isinstance(operator, ast.LtE), 1)
+                case ast.Compare(ast.Name(name), [operator], [bound]):
+                    extra = (_GOES_ON if part in parts else _GIVES_UP).get(type(operator))
+                    first, last, step = self._value_before(name), number_in(bound, frame), self._increment(name)
+                    if extra is not None and first is not None and last is not None and step:
+                        tests_first = part not in parts and start_of(part) < start_of(step)
+                        return max(last - first + extra + tests_first, 1)
         return None
 
     def _value_before(self, name: str) -> int | None:
@@ -216,14 +225,19 @@ class _LoopShape:
                 return value
         return None
 
-    def _counts_each_failure(self, name: str) -> bool:
+    def _increment(self, name: str) -> ast.stmt | None:
+        """The one statement that adds 1 to a variable, if every failure passes through it."""
         match [each for each in self._nodes if isinstance(each, _ASSIGNMENTS) and name in names_in([each], ast.Store)]:
             case [ast.AugAssign(ast.Name(), ast.Add(), ast.Constant(1)) as step]:
                 skips = any(isinstance(each, ast.Continue) and start_of(each) < start_of(step) for each in self._nodes)
                 in_only_handler = len(self._handlers) == 1 and step in self._handlers[0].body
-                checks = any(isinstance(each, ast.Continue) for check in self._checks for each in nodes_in(check))
-                return not skips and (step in self._loop.body or (in_only_handler and not checks and not self._checks))
-        return False
+                if not skips and (step in self._loop.body or (in_only_handler and not self._checks_result())):
+                    return step
+        return None
+
+    def _checks_result(self) -> bool:
+        """Whether the loop may also go round again without an error."""
+        return any(not _is_in(each, self._handlers) for each in self._checks)
 
 
 def _test_of(branch: ast.If | ast.Match) -> ast.expr:

@@ -64,6 +64,7 @@ class Reading:
         self.status_error: Exit = Exception  # What `raise_for_status` raises.
         self.caller = ""  # The app's function that was read last.
         self.deployment_retries: object = None  # What LiteLLM's deployment asks of the router around it.
+        self.loops: set[int] = set()  # The ids of tenacity's objects, and of backoff's frames, that have been read.
         self.clients: set[str] = set()  # The client libraries that have been read. Each has several frames.
 
     def client(self, *, timeout: float | None, on_timeout: Iterable[Exit], on_connection: Iterable[Exit]) -> None:

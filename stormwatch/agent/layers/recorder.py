@@ -9,6 +9,7 @@ from random import Random
 from stormwatch.core.bounded import BoundedDict
 from stormwatch.core.keys import Edge
 from stormwatch.core.retry_layers import MAX_CALL_SITES, MAX_EDGES, CallSite, encode_layers
+from stormwatch.guard.runtime.failure_cache import _loops
 
 _ALWAYS_READ = 4  # This many requests are read at a new place in the code. Then the gaps grow.
 _LONGEST_GAP = 4000
@@ -29,8 +30,8 @@ class LayerRecorder:
     """The call sites of this process.
 
     Reading a call stack is slow, so most requests only glance at it. They look at the depth where the app's own code
-    was first found, which is enough to tell that a request comes from a new place. Threads share this object without a
-    lock, because a later reading makes up for a lost update.
+    was first found, and at how many retry loops are running. That tells most new places from known ones. Threads share
+    this object without a lock, because a later reading makes up for a lost update.
     """
 
     def __init__(self) -> None:
@@ -47,7 +48,14 @@ class LayerRecorder:
         try:
             frame = sys._getframe(self._depths.get(edge, 0))
             caller = frame.f_back or frame
-            key: Hashable = (edge, id(frame.f_code), frame.f_lasti, id(caller.f_code), caller.f_lasti)
+            key: Hashable = (
+                edge,
+                id(frame.f_code),
+                frame.f_lasti,
+                id(caller.f_code),
+                caller.f_lasti,
+                len(_loops.get()),
+            )
             del frame, caller  # At a depth of 0 this frame would refer to itself.
         except ValueError:  # The stack is not that deep.
             key = edge

@@ -17,6 +17,7 @@ _LITELLM_RETRIES = ("completion", "acompletion", "responses", "aresponses")
 
 def backoff(frame: FrameType, reading: Reading) -> None:
     known = frame.f_locals
+    reading.loops.add(id(frame))
     limit, seconds, jitter = known["max_tries_value"], known["max_time_value"], known["jitter"]
     policy = Policy("backoff", limit or UNBOUNDED, reading.caller, UNBOUNDED if seconds is None else seconds)
     policy.jitter = jitter is not None

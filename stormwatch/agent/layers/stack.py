@@ -11,8 +11,9 @@ from stormwatch.agent.layers import clients, retry_libraries, tenacity
 from stormwatch.agent.layers.functions import read_function
 from stormwatch.agent.layers.reading import Reading, function_name
 from stormwatch.core.keys import Edge
-from stormwatch.core.retry_layers import HAND_WRITTEN, CallSite
+from stormwatch.core.retry_layers import HAND_WRITTEN, CallSite, Precision
 from stormwatch.guard.runtime.call_stack import waiting_frames
+from stormwatch.guard.runtime.failure_cache import running_loops
 from stormwatch.guard.runtime.limit_registry import limit_registry
 
 
@@ -68,12 +69,32 @@ def read_call_site(edge: Edge, innermost: FrameType) -> tuple[CallSite, int]:
             reader.read(frame, reading)
         except Exception:  # This version of the library keeps its settings elsewhere.
             reading.unreadable(reader.library, reading.caller if reader.library == HAND_WRITTEN else "")
+    _read_loops_out_of_sight(reading)
     if _HTTP_CLIENTS.isdisjoint(reading.clients):  # gRPC keeps its retry policy in C, where it cannot be read.
         reading.unreadable("client")
         reading.policies.insert(0, reading.policies.pop())
     own_limits = limit_registry.own_limits(edge)
     reading.budget |= own_limits is not None and own_limits.budget is not None
     return reading.call_site(where), depth
+
+
+def _read_loops_out_of_sight(reading: Reading) -> None:
+    """Read the retry loops that a task inherited, though nothing shows that they wait for it, as under anyio."""
+    for loop in reversed(running_loops()):
+        retrying, frame = getattr(loop, "retrying", None), getattr(loop, "frame", None)
+        if (retrying or frame) is None or id(retrying or frame) in reading.loops:
+            continue
+        before, reading.caller = len(reading.policies), ""
+        reading.may_raise(Exception)
+        try:
+            if frame:
+                retry_libraries.backoff(frame, reading)
+            else:
+                tenacity.read_retrying(retrying, reading, sees_results=True)
+        except Exception:
+            reading.unreadable("backoff" if frame else "tenacity")
+        for policy in reading.policies[before:]:
+            policy.precision = Precision.AT_MOST
 
 
 @lru_cache(maxsize=4096)

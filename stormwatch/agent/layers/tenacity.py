@@ -23,7 +23,7 @@ _Wait = Callable[[int], float]
 
 
 def tenacity(frame: FrameType, reading: Reading) -> None:
-    _read(frame.f_locals["self"], reading, sees_results=True)
+    read_retrying(frame.f_locals["self"], reading, sees_results=True)
 
 
 def stamina(frame: FrameType, reading: Reading) -> None:
@@ -39,10 +39,11 @@ def is_attempt(value: object) -> bool:
 
 
 def read_attempt(attempt: Any, reading: Reading) -> None:
-    _read(getattr(attempt, "_t_attempt", attempt).retry_state.retry_object, reading, sees_results=False)
+    read_retrying(getattr(attempt, "_t_attempt", attempt).retry_state.retry_object, reading, sees_results=False)
 
 
-def _read(retrying: Any, reading: Reading, *, sees_results: bool) -> None:
+def read_retrying(retrying: Any, reading: Reading, *, sees_results: bool) -> None:
+    reading.loops.add(id(retrying))
     if not getattr(retrying, "enabled", True):
         return
     policy = Policy("tenacity", where=reading.caller)

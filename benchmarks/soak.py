@@ -27,7 +27,7 @@ from tests.support.upstream import running_upstream
 from tests.support.waiting import free_port
 
 FAILING_SHARE = 0.6
-ROUND_SECONDS = 450  # A storm must have time to resolve before the next begins.
+ROUND_SECONDS = 480  # A storm must have time to resolve before the next begins.
 SETTLE_SECONDS = 200  # The hub stores a minute once no more counts can come for it.
 RECEIVER = '[[receivers]]\nname = "on-call"\nkind = "webhook"\nurl = "{url}"\nsecret = "{secret}"\n'
 SWITCHED = ("chat", "worker", "search")
@@ -88,6 +88,7 @@ class Fleet:
         program.kill()
         time.sleep(3)
         program.start()
+        time.sleep(12)  # Senders hold counts while the hub is down, and the next kill would lose those too.
 
     def received(self, service):
         """The attempts and the retries that a service's servers have received. Each call has a body of its own."""
@@ -122,7 +123,7 @@ def play_round(fleet, crashes):
     ]
     for name in crashes:
         fleet.crash(name)
-    time.sleep(10)
+    time.sleep(2)
     before = {service: fleet.received(service) for service in SWITCHED}
     time.sleep(20)
     switched = sum((fleet.received(service) - before[service] for service in SWITCHED), Counter())
@@ -150,7 +151,9 @@ def main():
         time.sleep(SETTLE_SECONDS)
         for service, stored in fleet.stored().items():
             print(f"{service:8} the servers received {dict(fleet.received(service))}, the hub stored {dict(stored)}")
-        print("Pages:", dict(Counter(request.json["type"] for request in fleet.receiver.received)))
+        for event in (request.json for request in fleet.receiver.received):
+            page = event["data"]
+            print(event["timestamp"], event["type"], page["id"], f"update {page['update']}", page["summary"])
         print("Tracebacks in the logs:", sum(log.read_text().count("Traceback") for log in Path(folder).glob("*.log")))
     print(machine())
 

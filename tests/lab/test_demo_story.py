@@ -27,8 +27,8 @@ PAGED = {"id": "a", "state": "active", "paged_at": "then", "latest": EVIDENCE, "
 class World:
     """Stands in for the stage: paged at 25 s, collapsed from 50 s, and well 12 s after a flip."""
 
-    def __init__(self, duration, *, switch_works=True, heals_by_itself=False, away=()):
-        self.story = Narrator(self, duration, lambda now, moment, text: self.said.append(moment))
+    def __init__(self, duration, *, switch_works=True, heals_by_itself=False, away=(), autopilot=False):
+        self.story = Narrator(self, duration, lambda now, moment, text: self.said.append(moment), autopilot=autopilot)
         self.said, self.speeds, self.live = [], [], []
         self.flipped_at = self.released_at = math.inf
         self._switch_works, self._heals_by_itself, self._away = switch_works, heals_by_itself, away
@@ -56,7 +56,8 @@ class World:
     def storm(self):
         if self.story.now in self._away:
             raise HubError("away")
-        return PAGED if self.story.now >= 25 else None
+        notes = [{"at": "then", "text": "It set a switch."}] if self.live else []
+        return PAGED | {"autopilot": notes} if self.story.now >= 25 else None
 
     def switches(self):
         return [] if self.story.now >= self.released_at + 45 else [dict(switch) for switch in self.live]
@@ -168,3 +169,14 @@ def test_a_slow_provider_turns_away_what_it_has_no_room_for():
 
 def test_a_healthy_provider_answers_almost_nobody_in_time_under_a_storms_load():
     assert outcomes(120)["late"] > 118
+
+
+def test_with_the_autopilot_the_demo_works_no_switch_and_ends_the_fault_only_after_the_cut():
+    world = World(180, autopilot=True).play(until=100)
+    assert (world.live, DemoEvent.COLLAPSE in world.said, DemoEvent.HEALED in world.said) == ([], True, False)
+
+    world.flip()
+    world.play(until=180)
+
+    assert (world.said.count(DemoEvent.AUTOPILOT), DemoEvent.HEALED in world.said) == (1, True)
+    assert world.live[0]["state"] == "on"

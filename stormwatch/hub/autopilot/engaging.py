@@ -28,6 +28,7 @@ REMEMBERED_SECONDS = 3600
 _BACK_OFF = {TrialOutcome.HURTS: 600, TrialOutcome.UNCLEAR: 60}
 _LONGEST_BACK_OFF = 4 * 3600
 _LEAD_UP_SECONDS = 300  # A person's switch that ended this soon before a storm began may have been holding it back.
+_BUILD_UP_SECONDS = 15  # However short the wait, a trial needs this much of the storm to be compared with.
 _MUCH_WORSE = 0.1  # There is no wait if this many more of the calls are lost than were under the trial.
 _SETTLE_SECONDS = 10  # The traffic is measured again only once an undone trial has left the window.
 _FAILING = 0.1  # A target still fails if this many more of its attempts fail than is usual.
@@ -71,7 +72,7 @@ def engage(situation: Situation, storms: Sequence[Storm]) -> list[AutopilotActio
         each for each in related if not each.is_autopilots and (each.ended_at or began) >= began - _LEAD_UP_SECONDS
     ]
     paged_at = min(storm.paged_at or began for storm in critical)
-    is_due = situation.now - paged_at >= situation.config.wait_seconds
+    is_due = situation.now >= max(paged_at + situation.config.wait_seconds, began + _BUILD_UP_SECONDS)
     layers: list[list[Candidate]] = []
     noted: list[AutopilotAction] = []
     for layer in _layers(situation, incident, storms, critical):

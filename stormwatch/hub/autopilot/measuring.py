@@ -21,7 +21,7 @@ _FEW_RESCUED = 0.15
 _RETRYING = 1.1
 _NOTICEABLE = 0.02
 _BEARABLE = 0.05  # A full cut that eases the target may leave this many more of the calls with no answer.
-_AS_MANY = 0.75  # If load is not the cause, cutting even one retry of a collapsed edge halves its answers.
+_AS_MANY = 0.75  # A rate that is at least this share of another is about the same.
 _MOST_OF = 0.75  # The load has fallen if this much of the retries that were to be cut are gone.
 _EARLY = 1.3  # A trial is looked at every second, so evidence that ends it early must be this much stronger.
 
@@ -44,7 +44,7 @@ def steady_load(load_over: Callable[[int], ScopeLoad]) -> ScopeLoad:
         longer = load_over(seconds)
         if latest.calls < _ENOUGH_CALLS:
             latest = longer
-        elif _lost_differs(latest, longer) or _first_failures_differ(latest, longer):
+        elif _lost_differs(latest, longer) or _first_failures_differ(latest, longer) or _is_quieter(longer, latest):
             break
         chosen = longer
     return chosen
@@ -62,6 +62,11 @@ def has_collapsed(load: ScopeLoad) -> bool:
     """Whether most calls are lost in spite of their retries, so that a cut has little to spoil."""
     retries_answered = rescued_share(load) / max(load.amplification - 1, _NOTICEABLE)
     return load.lost_share >= _COLLAPSED and max(rescued_share(load), retries_answered) <= _FEW_RESCUED
+
+
+def has_worsened(before: ScopeLoad, after: ScopeLoad) -> bool:
+    """Whether first attempts fail more often than they did."""
+    return after.first_failure_share > before.first_failure_share and _first_failures_differ(before, after)
 
 
 def rescued_share(load: ScopeLoad) -> float:
@@ -82,9 +87,8 @@ def outcome(before: ScopeLoad, after: ScopeLoad, share: float, *, is_final: bool
     can_hurt = _retries_matter(before, after) and not holds_up
     if can_hurt and extra_lost > max(chance, _NOTICEABLE, _BEARABLE * share if eased else 0):
         # A cut cannot make first attempts fail more, and a burst of calls loses a larger share with no fewer answers.
-        has_worsened = after.first_failure_share > before.first_failure_share and _first_failures_differ(before, after)
         may_be_a_burst = not is_final and _answers_a_second(after) >= _answers_a_second(before)
-        return TrialOutcome.UNCLEAR if has_worsened or may_be_a_burst else TrialOutcome.HURTS
+        return TrialOutcome.UNCLEAR if has_worsened(before, after) or may_be_a_burst else TrialOutcome.HURTS
     has_less_load = after.amplification - 1 < (1 - _MOST_OF * share) * (before.amplification - 1)
     if not (after.refused_retries or has_less_load):
         return TrialOutcome.UNCLEAR  # Nothing has applied the switch, so it explains no change.
@@ -95,10 +99,8 @@ def outcome(before: ScopeLoad, after: ScopeLoad, share: float, *, is_final: bool
     # A target that is at its limit also shows itself by giving as many answers from fewer attempts.
     is_at_its_limit = has_less_load and _answers_a_second(after) >= _answers_a_second(before)
     is_relieved = before.failure_share - after.failure_share > (0 if is_at_its_limit else attempts_chance)
-    if holds_up:
-        return TrialOutcome.KEEPS_ANSWERS
     if not can_hurt:
-        return TrialOutcome.COSTS_NOTHING
+        return TrialOutcome.KEEPS_ANSWERS if _retries_matter(before, after) else TrialOutcome.COSTS_NOTHING
     if is_final and is_relieved and extra_lost < max(share * rescued_share(before) / 2, chance / 2):
         return TrialOutcome.RELIEVES
     return TrialOutcome.UNCLEAR
@@ -136,6 +138,11 @@ def compared(before: ScopeLoad, after: ScopeLoad) -> str:
         f"({times(before.amplification)} before). There were {_answers_a_second(after):,.1f} answers a second "
         f"({_answers_a_second(before):,.1f} before)."
     )
+
+
+def _is_quieter(longer: ScopeLoad, latest: ScopeLoad) -> bool:
+    """Whether a window reaches back to before the traffic began, as when a batch starts."""
+    return longer.calls / longer.seconds < _AS_MANY * latest.calls / latest.seconds
 
 
 def _lost_differs(one: ScopeLoad, other: ScopeLoad) -> bool:

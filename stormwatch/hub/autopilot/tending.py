@@ -178,6 +178,10 @@ def _judge(
     in_chain = any(each.incident and len(each.incident.switches) > 1 for each in situation.storms_under(switch))
     outcome = measuring.outcome(switch.before, after, share, is_final=is_final, in_chain=in_chain)
     why = f"{_FINDINGS[outcome]} {measuring.compared(switch.before, after)}"
+    if share < 1 and measuring.has_worsened(switch.before, after) and measuring.has_collapsed(after):
+        return _widen(
+            situation, replace(switch, before=after), state, f"The edge has collapsed. {measuring.figures(after)}"
+        )
     if outcome is TrialOutcome.UNCLEAR and not is_final:
         return None
     if outcome in (TrialOutcome.HURTS, TrialOutcome.UNCLEAR):
@@ -186,13 +190,17 @@ def _judge(
         judged = replace(switch, verdict=verdict, autopilot=replace(state, lost_in_trial=lost))
         return _undo(situation, judged, outcome, why)
     if share < 1:
-        widened = replace(state, share_of_calls=1, widened_after=now - switch.created_at)
-        switch = _until(replace(switch, autopilot=widened, note=""), now + trial_lifetime(state))
-        return _action(situation, ActionKind.WIDENED, "widened its switch to every call", switch, why)
+        return _widen(situation, switch, state, why)
     kept = replace(
         switch, autopilot=replace(state, on_trial=False, is_proven=outcome is not TrialOutcome.COSTS_NOTHING)
     )
     return _action(situation, ActionKind.KEPT, "kept its switch", _until(kept, now + HOLD_SECONDS), why)
+
+
+def _widen(situation: Situation, switch: Switch, state: AutopilotState, why: str) -> AutopilotAction:
+    widened = replace(state, share_of_calls=1, widened_after=situation.now - switch.created_at)
+    switch = _until(replace(switch, autopilot=widened, note=""), situation.now + trial_lifetime(state))
+    return _action(situation, ActionKind.WIDENED, "widened its switch to every call", switch, why)
 
 
 def _why_stopped(situation: Situation, switch: Switch) -> str:

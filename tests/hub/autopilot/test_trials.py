@@ -53,6 +53,17 @@ def test_a_collapse_is_cut_at_once_even_after_a_trial_that_hurt(hub_with):
     assert run_until(hub, lambda: edge.cut == 1, 30, collapsed(hub)) < 15
 
 
+def test_a_collapse_during_a_trial_widens_it_and_is_measured_against_the_traffic_since_it_began(hub_with):
+    hub = hub_with(wait=0)
+    edge = ModelEdge(hub, quota=30)
+    run_until(hub, lambda: edge.cut, 60, edge)
+    assert switches(hub)[0]["before"]["attempts_per_second"] > 2 * CALLS  # The hub saw nothing before the storm.
+
+    until_held(hub, collapsed(hub))
+
+    assert actions(hub) == ["tried", "widened", "kept"]
+
+
 def test_a_trial_with_too_little_evidence_is_undone(hub_with):
     hub = hub_with(wait=10)
     edge = ModelEdge(hub, quota=30)

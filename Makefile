@@ -36,7 +36,7 @@ quick: lint
 	$(BIN)/pytest -q -rfEs -n 2 --dist worksteal -m "not slow and not slower"
 
 bench: $(VENV)/.installed-dev
-	for name in processor guard proxy startup otlp hub flip overload autopilot; do echo "== $$name"; $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in processor guard layers proxy startup otlp hub flip overload autopilot; do echo "== $$name"; $(BIN)/python -m benchmarks.$$name || exit; done
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -59,10 +59,10 @@ def hub_names():
         hub.run(20, traffic())
         for path, methods in hub.app.openapi()["paths"].items():
             yield from (f"route {method.upper()} {path}" for method in methods)
-        lists = ("/models", "/history", "/maintenance", "/audit", "/sources")
+        lists = ("/models", "/risks", "/history", "/maintenance", "/audit", "/sources")
         for path in ("/", *lists, "/connect", "/edge?service=chat", "/sign-in", "/runbooks/StormwatchDown"):
             yield f"page {path} {hub.api.get(path).status_code}"
-        for name in ("status", "switches", "silences", "policy", "audit", "tokens"):
+        for name in ("status", "risks", "switches", "silences", "policy", "audit", "tokens"):
             yield from json_keys(hub.get(f"/api/v1/{name}"), f"json {name}")
         yield from json_keys(hub.post("/api/v1/switches/preview", level="tight"), "json preview")
         metrics = hub.api.get("/metrics").text

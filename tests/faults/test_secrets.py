@@ -102,7 +102,7 @@ def test_planted_secrets_go_nowhere(real_hub, app, upstream, tmp_path):  # noqa:
         eventually(lambda: any(edge["service"] == "app" for edge in hub.ask("/api/v1/status")["edges"]))
         hub.flip()
         status = hub.ask("/api/v1/status")
-        paths = ["/", "/history", "/sources", "/metrics"]
+        paths = ["/", "/history", "/sources", "/risks", "/metrics"]
         paths += [f"/api/v1/{name}" for name in ("status", "storms", "switches", "policy", "audit")]
         paths += [f"/storms/{storm['id']}{part}" for storm in status["storms"] for part in ("", "/summary.md")]
         paths += [

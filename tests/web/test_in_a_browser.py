@@ -58,7 +58,7 @@ def test_every_page_is_accessible_fits_and_keeps_names_as_text(hub, url, signed_
     hub.flip(reason=MARKUP, scope={"service": MARKUP})
     page = signed_in("/", **options)
 
-    for path in ("/", storm, "/history", "/sources", "/sign-in", "/runbooks/StormwatchClientLoop"):
+    for path in ("/", storm, "/risks", "/history", "/sources", "/sign-in", "/runbooks/StormwatchClientLoop"):
         page.goto(url + path)
         if path in ("/", storm):
             page.wait_for_selector(".main-svg")

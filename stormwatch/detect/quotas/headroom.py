@@ -2,6 +2,7 @@
 
 import math
 from itertools import pairwise
+from typing import NamedTuple
 
 from stormwatch.core.semantics.quotas import QuotaReading
 
@@ -20,6 +21,14 @@ A quota of twice the peak demand always has half left, so neither test can hold 
 _MARKS, _MARK_SECONDS = 4, 3  # A fall is steady if it shows between each of these readings, so one burst is not.
 
 
+class _Mark(NamedTuple):
+    """One of the recent readings that a fall is measured between."""
+
+    second: int
+    headroom: float
+    reset: float | None
+
+
 class QuotaSeries:
     """The latest reading of one quota on one edge, and as much of the past as the warning needs."""
 
@@ -30,7 +39,7 @@ class QuotaSeries:
         self.low_at = -math.inf  # The latest second in which it was running low.
         self.lowest = 1.0  # The least headroom since the warning began.
         self._low_since: int | None = None
-        self._marks: tuple[tuple[int, float], ...] = ()  # Some recent seconds, each with its headroom.
+        self._marks: tuple[_Mark, ...] = ()
         self._use = 0.0
         self.add(second, reading)
 
@@ -56,8 +65,8 @@ class QuotaSeries:
             self._low_since, self._marks = None, ()
         self.at, self.reading = second, reading
         headroom = self.headroom
-        if not self._marks or second - self._marks[-1][0] >= _MARK_SECONDS:
-            self._marks = (*self._marks[1 - _MARKS :], (second, headroom))
+        if not self._marks or second - self._marks[-1].second >= _MARK_SECONDS:
+            self._marks = (*self._marks[1 - _MARKS :], _Mark(second, headroom, reading.reset))
         if headroom >= LOW:
             self._low_since = None
         elif self._low_since is None:
@@ -69,7 +78,10 @@ class QuotaSeries:
 
     def _is_running_out(self) -> bool:
         """Whether even the slowest of its recent falls would use it up soon, and before it is whole again."""
-        if len(self._marks) < _MARKS or self.reading.reset is None:
+        marks, reset = self._marks, self.reading.reset
+        if len(marks) < _MARKS or reset is None:
             return False
-        fall = min((before - after) / (end - start) for (start, before), (end, after) in pairwise(self._marks))
-        return self.headroom < fall * min(self.reading.reset, RUNS_OUT_WITHIN)
+        fall = min((old.headroom - new.headroom) / (new.second - old.second) for old, new in pairwise(marks))
+        # A quota that refills steadily puts its reset off for as long as it is used, so that reset will not come.
+        counts_down = reset < (marks[0].reset or 0)
+        return self.headroom < fall * min(reset if counts_down else math.inf, RUNS_OUT_WITHIN)

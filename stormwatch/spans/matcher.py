@@ -16,6 +16,7 @@ from stormwatch.core.counts import CounterSet, CountsBuffer
 from stormwatch.core.keys import OTHER, Edge, Fanout
 from stormwatch.core.notes import NoteCode
 from stormwatch.core.semantics.likeness import Intent, Likeness
+from stormwatch.core.semantics.quotas import organisation_in
 from stormwatch.spans.attempt_sums import count_attempt, count_late_failure
 from stormwatch.spans.callers import ClientRetryTracker
 from stormwatch.spans.credentials import CredentialsTracker, as_demand
@@ -59,8 +60,8 @@ class RetryMatcher:
         """Count an attempt. `root` is None if it was made under no request, message or job."""
         if attempt.query and self._queries.is_duplicate(attempt, *attempt.query):
             return
-        if attempt.quota_headers:
-            self._counts.quotas.note(attempt.end // NANOSECONDS, attempt.edge, attempt.quota_headers)
+        if headers := attempt.quota_headers:
+            self._counts.quotas.note(attempt.end // NANOSECONDS, attempt.edge, headers, organisation_in(headers))
         if attempt.outcome_unknown or attempt.other_tracer:
             self._missing_status.interpret(attempt)
         if attempt.outcome.failed and attempt.likeness and attempt.likeness.intent is Intent.WAIT:

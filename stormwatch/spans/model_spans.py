@@ -6,11 +6,11 @@ waits here for a row of counts with the same service and model.
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from stormwatch.core import sums
 from stormwatch.core.bounded import BoundedDict
-from stormwatch.core.counts import Row
+from stormwatch.core.counts import CounterSet, Row
 from stormwatch.core.keys import Edge, Service, clean_name
 from stormwatch.core.semantics.billing import billing_sums
 from stormwatch.spans.outbound import model_of
@@ -28,6 +28,7 @@ _TOKENS = {
 }
 _MAX_TOKENS = 10**8
 _MAX_WAITING = 4096
+_MAX_REFUSED = 256
 _RELEASE_DATE = r"-\d{4}-?\d\d-?\d\d$"  # OpenInference names the release that answered, and not the model asked for.
 
 
@@ -41,6 +42,7 @@ class ModelSpanReader:
     def __init__(self) -> None:
         self._tokens: BoundedDict[tuple[Service, str], Counter[str]] = BoundedDict(_MAX_WAITING)
         self._billing: BoundedDict[tuple[Service, str, int], tuple[str, ...]] = BoundedDict(_MAX_WAITING)
+        self._refused: BoundedDict[tuple[Service, str, int], Row] = BoundedDict(_MAX_REFUSED)
 
     def read(self, service: Service, second: int, attributes: Attributes, error_text: str) -> None:
         """Read a span for which `names_model` holds, and which ended in this second."""
@@ -60,11 +62,10 @@ class ModelSpanReader:
 
     def add_to(self, rows: list[Row]) -> list[Row]:
         """Add what is waiting to the rows of its edges, and return the rows."""
-        if self._tokens or self._billing:
-            of_models = [(row.key, row) for row in rows if isinstance(row.key, Edge) and row.key.model]
+        of_models = [(row.key, row) for row in rows if isinstance(row.key, Edge) and row.key.model]
+        if self._tokens:
             self._add_tokens(of_models)
-            self._add_billing(of_models)
-        return rows
+        return [*rows, *self._billing_rows(of_models)]
 
     def _add_tokens(self, rows: Iterable[tuple[Edge, Row]]) -> None:
         """A service may call one model at several targets. Each gets the tokens, since only their mean is used."""
@@ -78,10 +79,14 @@ class ModelSpanReader:
                 for row in found.values():
                     row.counters.add_all(tokens)
 
-    def _add_billing(self, rows: Iterable[tuple[Edge, Row]]) -> None:
-        """The refused request ends just before the span around it. The guard may have read the same code already."""
-        for edge, (second, _, _, counters) in rows:
-            if counters[sums.FAILURES] or counters[sums.REJECTIONS]:
-                found = [self._billing.pop((edge.owner, edge.model, at), ()) for at in (second, second + 1)]
-                if not counters[sums.BILLING_ERRORS]:
-                    counters.add_all(dict.fromkeys(max(found), 1))
+    def _billing_rows(self, rows: Iterable[tuple[Edge, Row]]) -> Iterator[Row]:
+        """Match each code with a refusal that ended just before its span did. Either of the two may be read first."""
+        for edge, row in rows:
+            if row.counters[sums.FAILURES] or row.counters[sums.REJECTIONS]:
+                self._refused.put((edge.owner, edge.model, row.second), row)
+        for service, model, second in list(self._billing):
+            found = self._refused.get((service, model, second)) or self._refused.get((service, model, second - 1))
+            if found:
+                names = self._billing.pop((service, model, second))
+                if not found.counters[sums.BILLING_ERRORS]:  # The guard may have read the code already.
+                    yield found._replace(counters=CounterSet(dict.fromkeys(names, 1)))

@@ -21,7 +21,9 @@ from stormwatch.detect.report import status_report
 from stormwatch.detect.traffic.totals import TrafficTotals
 from stormwatch.otlp.assembler import TraceAssembler
 from stormwatch.otlp.from_protobuf import decode_protobuf
+from stormwatch.spans.model_spans import ModelSpanReader
 from tests.support.app import CLIENTS, INSTRUMENTORS, SDK_ERRORS, SDKS, asker, run, sender
+from tests.support.clocked_hub import CHAT, traffic
 from tests.support.upstream import HANG, Reply
 
 KEYS = {"dummy-key-of-team-one": 100, "dummy-key-of-team-two": 50}
@@ -167,13 +169,26 @@ def test_the_guard_tells_billing_from_a_throttle(app, upstream, sdk, status, err
 
 
 @pytest.mark.parametrize("way", ["processor", "otlp"])
-def test_an_sdks_span_gives_the_billing_code(app, traced, upstream, way):
-    upstream.script = refusal(429, SPENT)
+def test_spans_show_billing_by_its_status_but_not_by_an_sdks_words(app, traced, upstream, way):
     stop = traced(way)
-    with pytest.raises(openai.RateLimitError), app.request():
-        asker("openai", upstream)()
+    for status, model in ((429, "words"), (402, "status")):
+        upstream.script = refusal(status, SPENT | {"type": None, "code": None})
+        with pytest.raises(openai.APIStatusError), app.request():
+            asker("openai", upstream)(model=model)
 
-    [edge] = status_of(stop())["edges"]
+    codes = {edge["model"]: edge["billing"] and edge["billing"]["code"] for edge in status_of(stop())["edges"]}
+    assert codes == {"words": None, "status": "402"}
+
+
+@pytest.mark.parametrize("span_is_late", [False, True])
+def test_an_sdks_span_that_quotes_the_reply_gives_its_code(span_is_late):
+    reader, refused = ModelSpanReader(), traffic(calls=1, failures=1)(1000)
+    rows = reader.add_to(refused) if span_is_late else []
+    message = f"openai.RateLimitError\nError code: 429 - { {'error': SPENT} }"
+    reader.read(CHAT.owner, 1001, {"gen_ai.request.model": CHAT.model}, message)
+    rows += reader.add_to([] if span_is_late else refused)
+
+    [edge] = status_of(rows)["edges"]
     assert edge["billing"]["code"] == "insufficient_quota"
 
 

@@ -75,8 +75,13 @@ def account_of(reply: Mapping[str, str], credential: str) -> str:
     The organisation that the reply names comes first, because its keys share one quota. The label is 16 bits of a hash,
     so one in every 65,536 guesses matches it, and it can neither give a key back nor confirm one.
     """
-    identity = " ".join(reply[name] for name in _ACCOUNT_HEADERS if name in reply) or _lasting_part(credential)
+    identity = organisation_in(reply) or _lasting_part(credential)
     return sha256(identity.encode(errors="replace")).hexdigest()[:4] if identity else ""
+
+
+def organisation_in(reply: Mapping[str, str]) -> str:
+    """The organisation and project that a reply's headers name, or an empty string."""
+    return " ".join(reply[name] for name in _ACCOUNT_HEADERS if name in reply)
 
 
 def merge_readings(*groups: Iterable[QuotaReading]) -> tuple[QuotaReading, ...]:

@@ -23,7 +23,7 @@ HAND_WRITTEN = "loop"
 _MOST_ATTEMPTS = 1e9  # A larger limit, such as `sys.maxsize`, is meant as no limit.
 
 
-class Fault(StrEnum):
+class FaultKind(StrEnum):
     """The ways in which a target fails. Where two have the same worst case, the first is named."""
 
     SERVER_ERROR = "server_error"
@@ -49,15 +49,15 @@ class Layer(NamedTuple):
     """One place that retries."""
 
     library: str
-    attempts: tuple[float, ...]  # The most that it makes, for each `Fault` in order. The first attempt is included.
+    attempts: tuple[float, ...]  # The most that it makes, for each `FaultKind` in order. The first attempt is included.
     where: str = ""  # The function that it is in or around, as `module.function`.
     precision: Precision = Precision.EXACT
     jitter: bool | None = None  # Whether its waits are random. None means that this is unknown.
     seconds: float | None = None  # Its time limit, if that is what ends its retries.
     adds: bool = False  # It turns off the layers inside it when it retries, so its retries add and do not multiply.
 
-    def under(self, fault: Fault) -> float:
-        return self.attempts[list(Fault).index(fault)]
+    def under(self, fault: FaultKind) -> float:
+        return self.attempts[list(FaultKind).index(fault)]
 
 
 class CallSite(NamedTuple):
@@ -68,7 +68,7 @@ class CallSite(NamedTuple):
     timeout: float | None = None  # The seconds that one attempt may wait. None means that this is unknown.
     budget: bool = False  # Whether something limits retries to a share of all calls.
 
-    def under(self, fault: Fault) -> float:
+    def under(self, fault: FaultKind) -> float:
         """The attempts that one call becomes if the target always fails in this way."""
         total = 1.0
         for layer in reversed(self.layers):
@@ -82,7 +82,7 @@ class CallSite(NamedTuple):
     @property
     def severity(self) -> tuple[float, bool, float, bool]:
         """A key that sorts the worst call site last."""
-        return max(map(self.under, Fault)), self.precision is Precision.AT_LEAST, self.timeout or 0, not self.budget
+        return max(map(self.under, FaultKind)), self.precision is Precision.AT_LEAST, self.timeout or 0, not self.budget
 
 
 def limit_of(attempts: float) -> float:
@@ -99,7 +99,7 @@ def encode_layers(call_sites: Mapping[Edge, Collection[CallSite]]) -> str:
             "timeout": _finite(site.timeout),
             "budget": site.budget,
             "layers": [
-                layer._asdict() | {"attempts": dict(zip(Fault, map(_finite, layer.attempts), strict=True))}
+                layer._asdict() | {"attempts": dict(zip(FaultKind, map(_finite, layer.attempts), strict=True))}
                 for layer in site.layers
             ],
         }
@@ -123,7 +123,7 @@ def read_layers(entries: Any) -> dict[Edge, list[CallSite]]:
 def _layer(entry: Any) -> Layer:
     return Layer(
         read_name(entry["library"]),
-        tuple(limit_of(_amount(entry["attempts"][fault])) for fault in Fault),
+        tuple(limit_of(_amount(entry["attempts"][fault])) for fault in FaultKind),
         read_name(entry["where"]),
         Precision(entry["precision"]) if entry["precision"] in list(Precision) else Precision.AT_LEAST,
         None if entry["jitter"] is None else entry["jitter"] is True,

@@ -5,33 +5,33 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from stormwatch.core.retry_layers import UNBOUNDED, CallSite, Fault, Layer, Precision
+from stormwatch.core.retry_layers import UNBOUNDED, CallSite, FaultKind, Layer, Precision
 
 # For each gateway, these are the conditions in its config that make it retry each kind of fault.
 _NGINX_CONDITIONS = {
-    Fault.SERVER_ERROR: r"http_5\d\d",
-    Fault.RATE_LIMIT: "http_429",
-    Fault.TIMEOUT: "timeout",
-    Fault.CONNECTION: "error",
+    FaultKind.SERVER_ERROR: r"http_5\d\d",
+    FaultKind.RATE_LIMIT: "http_429",
+    FaultKind.TIMEOUT: "timeout",
+    FaultKind.CONNECTION: "error",
 }
 _HAPROXY_CONDITIONS = {
-    Fault.SERVER_ERROR: r"5\d\d|all-retryable-errors",
-    Fault.RATE_LIMIT: "429",
-    Fault.TIMEOUT: "response-timeout|all-retryable-errors",
-    Fault.CONNECTION: "conn-failure|empty-response|all-retryable-errors",
+    FaultKind.SERVER_ERROR: r"5\d\d|all-retryable-errors",
+    FaultKind.RATE_LIMIT: "429",
+    FaultKind.TIMEOUT: "response-timeout|all-retryable-errors",
+    FaultKind.CONNECTION: "conn-failure|empty-response|all-retryable-errors",
 }
 _ENVOY_CONDITIONS = {
-    Fault.SERVER_ERROR: r"5xx|5\d\d|gateway-error|unavailable|internal",
-    Fault.RATE_LIMIT: "429|envoy-ratelimited|resource-exhausted",
-    Fault.TIMEOUT: "5xx|gateway-error|reset|deadline-exceeded",
-    Fault.CONNECTION: "5xx|gateway-error|reset|reset-before-request|connect-failure|refused-stream",
+    FaultKind.SERVER_ERROR: r"5xx|5\d\d|gateway-error|unavailable|internal",
+    FaultKind.RATE_LIMIT: "429|envoy-ratelimited|resource-exhausted",
+    FaultKind.TIMEOUT: "5xx|gateway-error|reset|deadline-exceeded",
+    FaultKind.CONNECTION: "5xx|gateway-error|reset|reset-before-request|connect-failure|refused-stream",
 }
 _HAPROXY_SECTIONS = "global|defaults|frontend|backend|listen|peers|resolvers|cache|program|ring|log-forward"
 _ONE_ADDRESS = re.compile(r"[\d.]+(:\d+)?|\[.*|unix:.*")
 
 
 def unreadable(gateway: str) -> CallSite:
-    return CallSite((Layer(gateway, (1,) * len(Fault), precision=Precision.AT_LEAST),))
+    return CallSite((Layer(gateway, (1,) * len(FaultKind), precision=Precision.AT_LEAST),))
 
 
 def nginx_call_site(name: str, own_file: str, config: str) -> CallSite:
@@ -103,7 +103,7 @@ def envoy_call_sites(config_dump: object) -> dict[str, set[CallSite]]:
                 conditions |= set(map(str, policy.get("retriable_status_codes", ())))
             attempts = list(_attempts(policy.get("num_retries", 1) + 1, conditions, _ENVOY_CONDITIONS))
             if "per_try_timeout" not in policy:  # The route's own timeout covers all the attempts.
-                attempts[list(Fault).index(Fault.TIMEOUT)] = 1
+                attempts[list(FaultKind).index(FaultKind.TIMEOUT)] = 1
             limits = (policy.get("per_try_timeout", "0s"), route.get("timeout", "15s"))
             timeout = min(float(each.removesuffix("s")) or UNBOUNDED for each in limits)
             weighted = [each.get("name") for each in route.get("weighted_clusters", {}).get("clusters", ())]
@@ -120,7 +120,7 @@ def _objects_in(document: object) -> Iterator[dict[str, Any]]:
         yield from _objects_in(part)
 
 
-def _attempts(limit: float, conditions: Collection[str], patterns: Mapping[Fault, str]) -> tuple[float, ...]:
+def _attempts(limit: float, conditions: Collection[str], patterns: Mapping[FaultKind, str]) -> tuple[float, ...]:
     return tuple(
-        max(limit, 1) if any(re.fullmatch(patterns[fault], each) for each in conditions) else 1 for fault in Fault
+        max(limit, 1) if any(re.fullmatch(patterns[fault], each) for each in conditions) else 1 for fault in FaultKind
     )

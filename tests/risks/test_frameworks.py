@@ -13,7 +13,7 @@ import pytest
 import requests
 from celery.worker.request import Request
 
-from stormwatch.core.retry_layers import Fault, read_layers
+from stormwatch.core.retry_layers import FaultKind, read_layers
 from tests.risks.apps import async_sdk, sdk
 from tests.risks.test_reading import attempts_in_outage, in_words, worst
 from tests.support.app import run_python, served
@@ -67,7 +67,7 @@ def test_celery(app, upstream, make, layers):
     work()
     site = worst(app)
     assert in_words(site) == layers
-    assert attempts_in_outage(upstream, work, 503) == site.under(Fault.SERVER_ERROR)
+    assert attempts_in_outage(upstream, work, 503) == site.under(FaultKind.SERVER_ERROR)
 
 
 class State(TypedDict):
@@ -106,7 +106,7 @@ def test_langgraph(app, upstream, monkeypatch, is_async, retry_on, layers):
     served(call)
     site = worst(app)
     assert in_words(site) == layers
-    assert attempts_in_outage(upstream, call, 503) == site.under(Fault.SERVER_ERROR)
+    assert attempts_in_outage(upstream, call, 503) == site.under(FaultKind.SERVER_ERROR)
 
 
 LITELLM_APP = """
@@ -153,6 +153,6 @@ def test_litellm(sink, upstream, tmp_path):
     env = offline() | waits | {"LITELLM_MODE": "PRODUCTION", "STORMWATCH_HUB": sink.url, "PROVIDER": upstream.url}
     run_python(f"import runpy; runpy.run_path({str(path)!r})", **env)
     reported = read_layers(json.loads([each.layers for each in sink.deliveries if each.layers][-1]))
-    read = {edge.model: site.under(Fault.SERVER_ERROR) for edge, (site,) in reported.items()}
+    read = {edge.model: site.under(FaultKind.SERVER_ERROR) for edge, (site,) in reported.items()}
     received = Counter(each.json["model"] for each in upstream.received if each.status == 503)
     assert read == received == {"stacked": 6, "plain": 3, "routed": 4}

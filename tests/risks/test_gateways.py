@@ -2,7 +2,7 @@
 
 import pytest
 
-from stormwatch.core.retry_layers import UNBOUNDED, Fault, Precision
+from stormwatch.core.retry_layers import UNBOUNDED, FaultKind, Precision
 from stormwatch.gateways.retry_settings import envoy_call_sites, haproxy_call_sites, nginx_call_site
 from tests.gateways.rigs import PLACE, RIGS, measure, running
 
@@ -16,7 +16,7 @@ def test_what_is_read_is_what_the_gateway_sends(kind, upstream):
         assert sorted(edge.target for edge in sites) == ["api", "other"]
         (site,) = sites[PLACE.edge("api")]
         assert site.precision is Precision.EXACT
-        for fault, status, attempts in ((Fault.SERVER_ERROR, 503, 3), (Fault.RATE_LIMIT, 429, 1)):
+        for fault, status, attempts in ((FaultKind.SERVER_ERROR, 503, 3), (FaultKind.RATE_LIMIT, 429, 1)):
             upstream.script = lambda request, status=status: status
             assert site.under(fault) == rig.attempts() == attempts
         driver.enforce([measure()])
@@ -35,8 +35,8 @@ def test_what_is_read_is_what_the_gateway_sends(kind, upstream):
 def test_nginx_tries_each_server_once(tries, servers, expected):
     config = f"upstream pool {{ {servers} }} location / {{ include /x/upstreams/api.conf; proxy_pass http://pool/; }}"
     site = nginx_call_site("api", f"proxy_next_upstream_tries {tries};", config)
-    assert (site.under(Fault.CONNECTION), site.precision) == expected
-    assert site.under(Fault.SERVER_ERROR) == 1
+    assert (site.under(FaultKind.CONNECTION), site.precision) == expected
+    assert site.under(FaultKind.SERVER_ERROR) == 1
 
 
 def test_haproxy_backends_inherit_their_defaults():

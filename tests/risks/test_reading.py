@@ -16,13 +16,13 @@ from tenacity import retry, stop_after_attempt
 
 import stormwatch
 from stormwatch.agent.layers import recorder, stack
-from stormwatch.core.retry_layers import UNBOUNDED, Fault, Precision, read_layers
+from stormwatch.core.retry_layers import UNBOUNDED, FaultKind, Precision, read_layers
 from stormwatch.guard.runtime.thread_frames import top_frame_of
 from tests.risks.apps import APPS, async_sdk, sdk
 from tests.support.app import on_the_wire, run_python, served
 from tests.support.waiting import eventually
 
-STATUSES = {Fault.SERVER_ERROR: 503, Fault.RATE_LIMIT: 429}
+STATUSES = {FaultKind.SERVER_ERROR: 503, FaultKind.RATE_LIMIT: 429}
 ENDLESS = 20
 
 
@@ -107,7 +107,7 @@ def test_refused_connections_have_a_figure_of_their_own(app, upstream, monkeypat
     monkeypatch.setattr("socket.socket.connect", refuse)
     with suppress(Exception):
         served(APPS[name].make(upstream.url))
-    assert site.under(Fault.CONNECTION) == max(map(site.under, Fault)) == len(refused) == attempts
+    assert site.under(FaultKind.CONNECTION) == max(map(site.under, FaultKind)) == len(refused) == attempts
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_a_time_limit_ends_the_retries(app, upstream, monkeypatch, stop, wait):
     upstream.script = lambda request: 503
     with pytest.raises(tenacity.RetryError):
         fetch()
-    assert (site.under(Fault.SERVER_ERROR), site.precision) == (len(upstream.received) - 1, Precision.ABOUT)
+    assert (site.under(FaultKind.SERVER_ERROR), site.precision) == (len(upstream.received) - 1, Precision.ABOUT)
 
 
 def test_a_deadline_bounds_an_endless_layer(app, upstream):
@@ -224,3 +224,15 @@ def test_the_readers_are_not_loaded_at_start_and_load_no_library(sink, upstream)
         print(new, "stormwatch.agent.layers.stack" in sys.modules)
     """
     assert run_python(code) == "{'stormwatch'} True\n"
+
+
+def test_a_loop_that_cannot_be_read_is_kept_among_many_worse_call_sites(app, upstream):
+    app.install()
+    served(APPS["call_in_the_test_of_a_loop"].make(upstream.url))
+    for attempts in range(2, 12):
+        app.guard.on_ended.__self__._places.clear()  # Each of these stands for a new place in the code.
+        served(retry(stop=stop_after_attempt(attempts))(lambda: requests.get(upstream.url)))
+    assert list(map(in_words, sorted(reported(app), key=lambda site: site.severity))) == [
+        "loop 1",
+        *(f"tenacity {attempts}" for attempts in range(5, 12)),
+    ]

@@ -4,9 +4,17 @@ import re
 from types import FrameType
 from typing import Any
 
-from stormwatch.agent.layers.reading import STATUS_FAULTS, Exit, Flow, Policy, Reading, errors_of, short_wait
+from stormwatch.agent.layers.reading import (
+    STATUS_FAULTS,
+    Exit,
+    Flow,
+    LayerSettings,
+    StackReading,
+    errors_of,
+    short_wait,
+)
 from stormwatch.agent.layers.source import has_loop
-from stormwatch.core.retry_layers import UNBOUNDED, Fault
+from stormwatch.core.retry_layers import UNBOUNDED, FaultKind
 
 _SDK_NAMES = {"openai": "OpenAI", "anthropic": "Anthropic"}
 _SERVER_STATUSES = (500, 502, 503, 504, 529)
@@ -15,7 +23,7 @@ _PLAIN_TRANSPORTS = r"(httpx2?|httpcore2?|httpx_aiohttp|litellm|openai|anthropic
 _MAX_TRANSPORTS = 8
 
 
-def httpx(frame: FrameType, reading: Reading) -> None:
+def httpx(frame: FrameType, reading: StackReading) -> None:
     package, known = _package(frame), frame.f_locals
     request = known["request"]
     (reading.status_error,) = errors_of(package, "HTTPStatusError")
@@ -32,8 +40,8 @@ def httpx(frame: FrameType, reading: Reading) -> None:
         kind = type(transport)
         if retries := getattr(vars(transport).get("_pool"), "_retries", 0):
             wait = lambda nth: 0 if nth == 1 else 0.5 * 2 ** (nth - 2)  # noqa: E731
-            attempts = {Fault.CONNECTION: retries + 1}
-            reading.policies.append(Policy("httpx transport", wait=wait, jitter=False, attempts=attempts))
+            attempts = {FaultKind.CONNECTION: retries + 1}
+            reading.policies.append(LayerSettings("httpx transport", wait=wait, jitter=False, attempts=attempts))
         if not re.match(_PLAIN_TRANSPORTS, kind.__module__):
             send = _send_of(transport)
             if re.search("(?i)retr|backoff", kind.__name__) or hasattr(send, "__wrapped__") or has_loop(send.__code__):
@@ -44,7 +52,7 @@ def _send_of(transport: object) -> Any:
     return getattr(type(transport), "handle_request", None) or getattr(type(transport), "handle_async_request", None)
 
 
-def urllib3(frame: FrameType, reading: Reading) -> None:
+def urllib3(frame: FrameType, reading: StackReading) -> None:
     known = frame.f_locals
     retry, method, timeout = known["retries"], known["method"], known["timeout_obj"]
     limits = [each for each in (timeout._read, timeout.total) if type(each) in (int, float)]
@@ -54,14 +62,14 @@ def urllib3(frame: FrameType, reading: Reading) -> None:
         on_connection=errors_of("urllib3.exceptions", "NewConnectionError"),
     )
     listed, repeatable = retry.status_forcelist or (), retry._is_method_retryable(method)
-    own_limits = {Fault.CONNECTION: retry.connect}
+    own_limits = {FaultKind.CONNECTION: retry.connect}
     if repeatable and limits:
-        own_limits[Fault.TIMEOUT] = retry.read
+        own_limits[FaultKind.TIMEOUT] = retry.read
     gave_up = errors_of("urllib3.exceptions", "MaxRetryError")
     for fault, own in own_limits.items():
         if own is not False and retry.total is not False:
             reading.exits[fault] = set(gave_up)
-    for fault, statuses in ((Fault.RATE_LIMIT, (429,)), (Fault.SERVER_ERROR, _SERVER_STATUSES)):
+    for fault, statuses in ((FaultKind.RATE_LIMIT, (429,)), (FaultKind.SERVER_ERROR, _SERVER_STATUSES)):
         is_listed = any(status in listed for status in statuses)
         if repeatable and (is_listed or (retry.total and retry.respect_retry_after_header)):
             own_limits[fault] = retry.status
@@ -75,13 +83,13 @@ def urllib3(frame: FrameType, reading: Reading) -> None:
         factor, longest = retry.backoff_factor, getattr(retry, "backoff_max", 120)
         wait = lambda nth: 0 if nth == 1 else min(factor * 2 ** (nth - 1), longest)  # noqa: E731
         jitter = bool(getattr(retry, "backoff_jitter", 0))
-        reading.policies.append(Policy("urllib3 Retry", wait=wait, jitter=jitter, attempts=attempts))
+        reading.policies.append(LayerSettings("urllib3 Retry", wait=wait, jitter=jitter, attempts=attempts))
 
 
-def requests(frame: FrameType, reading: Reading) -> None:
+def requests(frame: FrameType, reading: StackReading) -> None:
     """requests turns urllib3's errors into its own."""
 
-    def translated(fault: Fault, error: Exit) -> set[Exit]:
+    def translated(fault: FaultKind, error: Exit) -> set[Exit]:
         if isinstance(error, Flow):
             return {error}
         if fault in STATUS_FAULTS:
@@ -95,7 +103,7 @@ def requests(frame: FrameType, reading: Reading) -> None:
         reading.exits[fault] = {new for each in exits for new in translated(fault, each)}
 
 
-def aiohttp(frame: FrameType, reading: Reading) -> None:
+def aiohttp(frame: FrameType, reading: StackReading) -> None:
     known = frame.f_locals
     limits = [each for each in (known["real_timeout"].total, known["real_timeout"].sock_read) if each]
     reading.client(
@@ -109,29 +117,37 @@ def aiohttp(frame: FrameType, reading: Reading) -> None:
         reading.exits |= {fault: {error} for fault in STATUS_FAULTS}
 
 
-def stainless_sdk(frame: FrameType, reading: Reading) -> None:
+def stainless_sdk(frame: FrameType, reading: StackReading) -> None:
     """Read an SDK that Stainless generates, such as OpenAI's, Anthropic's or Groq's."""
     package, known = _package(frame), frame.f_locals
     options = known.get("input_options") or known["options"]
     name = _SDK_NAMES.get(package, package)
     wait = lambda nth: 0.75 * min(0.5 * 2 ** (nth - 1), 8)  # noqa: E731
     limit = options.get_max_retries(known["self"].max_retries) + 1
-    reading.retry_all(Policy(f"{name} SDK", limit, wait=wait, jitter=True))
+    reading.retry_all(LayerSettings(f"{name} SDK", limit, wait=wait, jitter=True))
     raise_as_sdk(package, reading)
 
 
-def raise_as_sdk(module: str, reading: Reading) -> None:
+def raise_as_sdk(module: str, reading: StackReading) -> None:
     names = {
-        Fault.SERVER_ERROR: ("InternalServerError", "ServiceUnavailableError", "OverloadedError", "BadGatewayError"),
-        Fault.RATE_LIMIT: ("RateLimitError",),
-        Fault.TIMEOUT: ("Timeout",) if module.startswith("litellm") else ("APITimeoutError",),
-        Fault.CONNECTION: ("APIConnectionError", *(["InternalServerError"] if module.startswith("litellm") else [])),
+        FaultKind.SERVER_ERROR: (
+            "InternalServerError",
+            "ServiceUnavailableError",
+            "OverloadedError",
+            "BadGatewayError",
+        ),
+        FaultKind.RATE_LIMIT: ("RateLimitError",),
+        FaultKind.TIMEOUT: ("Timeout",) if module.startswith("litellm") else ("APITimeoutError",),
+        FaultKind.CONNECTION: (
+            "APIConnectionError",
+            *(["InternalServerError"] if module.startswith("litellm") else []),
+        ),
     }
     module = module if "." in module else f"{module}._exceptions"
-    reading.exits = {fault: errors_of(module, *names[fault]) if reading.exits[fault] else set() for fault in Fault}
+    reading.exits = {fault: errors_of(module, *names[fault]) if reading.exits[fault] else set() for fault in FaultKind}
 
 
-def botocore(frame: FrameType, reading: Reading) -> None:
+def botocore(frame: FrameType, reading: StackReading) -> None:
     """The limit is read from the handler itself, because it depends on the mode, the service and the version."""
     meta = frame.f_locals["self"].meta
     reading.client(
@@ -147,7 +163,7 @@ def botocore(frame: FrameType, reading: Reading) -> None:
     else:
         limit = handler._checker._max_attempts
     wait = lambda nth: short_wait(0, min(0.05 * 2 ** (nth - 1), 20))  # noqa: E731
-    reading.retry_all(Policy("botocore", limit, wait=wait, jitter=True))
+    reading.retry_all(LayerSettings("botocore", limit, wait=wait, jitter=True))
 
 
 def _package(frame: FrameType) -> str:

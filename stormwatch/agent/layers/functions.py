@@ -7,12 +7,12 @@ from types import FrameType
 
 from stormwatch.agent.layers import tenacity
 from stormwatch.agent.layers.loops import LOOPS, loop_policy
-from stormwatch.agent.layers.reading import Exit, Flow, Policy, Reading, catches, errors_of, function_name
+from stormwatch.agent.layers.reading import Exit, Flow, LayerSettings, StackReading, catches, errors_of, function_name
 from stormwatch.agent.layers.retry_libraries import celery_policy, running_celery_task
 from stormwatch.agent.layers.source import (
     UNKNOWN,
+    BlockPosition,
     Location,
-    Step,
     blocks_of,
     called_name,
     has_loop,
@@ -23,7 +23,7 @@ from stormwatch.agent.layers.source import (
     start_of,
     value_of,
 )
-from stormwatch.core.retry_layers import HAND_WRITTEN, Fault
+from stormwatch.core.retry_layers import HAND_WRITTEN, FaultKind
 
 _SWALLOWS = "(?i)ignor|suppress|swallow|catch|silen|retr|attempt"  # A context manager of such a name may hide an error.
 _COLLECTORS = frozenset({"gather", "wait", "as_completed"})
@@ -35,7 +35,7 @@ _REQUEUES = frozenset(
 _JUMPS = {ast.Return: Flow.RETURN, ast.Break: Flow.BREAK, ast.Continue: Flow.CONTINUE}
 
 
-def read_function(frame: FrameType, reading: Reading) -> None:
+def read_function(frame: FrameType, reading: StackReading) -> None:
     code = frame.f_code
     returns = any(Flow.NEXT in exits for exits in reading.exits.values())
     only_passes_errors_on = not (returns or code.co_exceptiontable) and _COLLECTORS.isdisjoint(code.co_names)
@@ -52,30 +52,32 @@ def read_function(frame: FrameType, reading: Reading) -> None:
 class _Function:
     """One running function. The failure is followed from the running statement, out through the blocks around it."""
 
-    def __init__(self, frame: FrameType, location: Location, reading: Reading) -> None:
+    def __init__(self, frame: FrameType, location: Location, reading: StackReading) -> None:
         self._frame, self._location, self._reading = frame, location, reading
-        self._caught: dict[Fault, set[Exit]] = {fault: set() for fault in Fault}  # The errors that handlers here catch.
-        self._fault = Fault.SERVER_ERROR  # The one that is being followed.
-        self._repeats: dict[Fault, ast.Call] = {}  # A call by which the function tries again without a loop.
+        self._caught: dict[FaultKind, set[Exit]] = {
+            fault: set() for fault in FaultKind
+        }  # The errors that handlers here catch.
+        self._fault = FaultKind.SERVER_ERROR  # The one that is being followed.
+        self._repeats: dict[FaultKind, ast.Call] = {}  # A call by which the function tries again without a loop.
         self._in_attempt = False  # Whether the next loop is tenacity's, which has been read already.
 
     def read(self) -> None:
         exits = self._reading.exits
         if _returns_errors(self._location.call):
-            for fault in Fault:
+            for fault in FaultKind:
                 exits[fault] |= {Flow.NEXT} if exits[fault] else set()
         if _repeats_its_test(self._location):
-            policy = Policy(HAND_WRITTEN, None, function_name(self._frame))
+            policy = LayerSettings(HAND_WRITTEN, None, function_name(self._frame))
             if any(Flow.NEXT in each for each in exits.values()):
                 self._reading.retry(policy, lambda error: False, on_return=True)
-        for self._fault in Fault:
+        for self._fault in FaultKind:
             self._carry_on(exits[self._fault], [self._location.statement])
         for step in self._location.steps:
-            for self._fault in Fault:
+            for self._fault in FaultKind:
                 self._carry_on(exits[self._fault], step.block[step.place + 1 :])
             self._leave(step)
         self._add_repeats()
-        for fault in Fault:
+        for fault in FaultKind:
             exits[fault] = {Flow.NEXT if isinstance(each, Flow) else each for each in exits[fault]}
 
     def _carry_on(self, exits: set[Exit], statements: list[ast.stmt]) -> None:
@@ -83,12 +85,12 @@ class _Function:
             exits.remove(Flow.NEXT)
             exits |= self._exits_of(statements)
 
-    def _leave(self, step: Step) -> None:
+    def _leave(self, step: BlockPosition) -> None:
         owner = step.owner
         if step.block is not getattr(owner, "body", None):
             return
         if isinstance(owner, ast.Try | ast.TryStar):
-            for self._fault in Fault:
+            for self._fault in FaultKind:
                 self._carry_on(self._reading.exits[self._fault], owner.orelse)
                 handlers = [
                     (value_of(each.type, self._frame) if each.type else BaseException, each.body)
@@ -119,12 +121,12 @@ class _Function:
         name, arguments = called_name(manager), getattr(manager, "args", [])
         if re.search(_SWALLOWS, name):
             handled = tuple(value_of(each, self._frame) for each in arguments) if name == "suppress" else UNKNOWN
-            for self._fault in Fault:
+            for self._fault in FaultKind:
                 self._handle([(handled, [])])
         elif name in _DEADLINES and arguments:
             if seconds := number_in(arguments[0], self._frame):
                 self._reading.deadline(seconds)
-            self._reading.may_raise(TimeoutError, [Fault.TIMEOUT])
+            self._reading.may_raise(TimeoutError, [FaultKind.TIMEOUT])
         elif isinstance(manager, ast.Name) and self._is_loop_variable(manager.id):
             if tenacity.is_attempt(attempt := value_of(manager, self._frame)):
                 tenacity.read_attempt(attempt, self._reading)
@@ -138,8 +140,8 @@ class _Function:
 
     def _leave_loop(self, loop: ast.For | ast.AsyncFor | ast.While) -> None:
         exits = self._reading.exits
-        again = [fault for fault in Fault if exits[fault] & {Flow.NEXT, Flow.CONTINUE}]
-        policies: dict[bool, Policy | None] = {}
+        again = [fault for fault in FaultKind if exits[fault] & {Flow.NEXT, Flow.CONTINUE}]
+        policies: dict[bool, LayerSettings | None] = {}
         for fault in () if self._in_attempt else again:
             if (caught := bool(self._caught[fault])) not in policies:
                 policies[caught] = loop_policy(loop, self._location, self._frame, caught=caught)
@@ -147,7 +149,7 @@ class _Function:
         if policy := policies.get(True) or policies.get(False):
             policy.attempts = {fault: policy.limit or 1 for fault in again if policies[bool(self._caught[fault])]}
             self._reading.policies.append(policy)
-        for self._fault in Fault:
+        for self._fault in FaultKind:
             own = exits[self._fault]
             has_broken = Flow.BREAK in own
             own -= {Flow.NEXT, Flow.CONTINUE, Flow.BREAK}
@@ -157,13 +159,15 @@ class _Function:
     def _add_repeats(self) -> None:
         if not self._repeats:
             return
-        policy, where = Policy(HAND_WRITTEN, None), function_name(self._frame)
+        policy, where = LayerSettings(HAND_WRITTEN, None), function_name(self._frame)
         call = next(iter(self._repeats.values()))
         if called_name(call) == "retry" and (task := running_celery_task()):
             given = {each.arg: value_of(each.value, self._frame) for each in call.keywords}
             retries = given.get("max_retries", UNKNOWN if None in given else None)
             policy = (
-                celery_policy(task, retries, where) if type(retries) in (int, type(None)) else Policy("Celery", None)
+                celery_policy(task, retries, where)
+                if type(retries) in (int, type(None))
+                else LayerSettings("Celery", None)
             )
             policy.jitter = None if given.get("countdown") is UNKNOWN else False
         policy.where, policy.attempts = where, dict.fromkeys(self._repeats, policy.limit or 1)

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
-from stormwatch.agent.layers.reading import Maybe, Policy, function_name
+from stormwatch.agent.layers.reading import LayerSettings, Maybe, function_name
 from stormwatch.agent.layers.source import (
     Location,
     called_name,
@@ -36,7 +36,7 @@ _NOTES_AN_ITEM = frozenset({"append", "add", "extend"})
 _TAKES_AN_ITEM = frozenset({"pop", "popleft", "remove"})
 
 
-def loop_policy(loop: _Loop, location: Location, frame: FrameType, *, caught: bool) -> Policy | None:
+def loop_policy(loop: _Loop, location: Location, frame: FrameType, *, caught: bool) -> LayerSettings | None:
     """Read a loop that goes on after a failure, or return None if it is no retry loop.
 
     Args:
@@ -53,7 +53,7 @@ def loop_policy(loop: _Loop, location: Location, frame: FrameType, *, caught: bo
     sleeps = [number_in(each.args[0], frame) for each in shape.calls if called_name(each) == "sleep" and each.args]
     shortest = None if None in sleeps else min((each or 0 for each in sleeps), default=0)
     wait = None if shortest is None else lambda nth: shortest
-    return Policy(HAND_WRITTEN, limit, function_name(frame), wait=wait, jitter=shape.jitter())
+    return LayerSettings(HAND_WRITTEN, limit, function_name(frame), wait=wait, jitter=shape.jitter())
 
 
 class _LoopShape:

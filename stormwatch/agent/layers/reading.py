@@ -11,9 +11,9 @@ from enum import Enum
 from types import FrameType
 
 from stormwatch.core.keys import clean_name
-from stormwatch.core.retry_layers import MAX_LAYERS, UNBOUNDED, CallSite, Fault, Layer, Precision, limit_of
+from stormwatch.core.retry_layers import MAX_LAYERS, UNBOUNDED, CallSite, FaultKind, Layer, Precision, limit_of
 
-STATUS_FAULTS = (Fault.SERVER_ERROR, Fault.RATE_LIMIT)
+STATUS_FAULTS = (FaultKind.SERVER_ERROR, FaultKind.RATE_LIMIT)
 _STEPS = 64  # Attempts within a time limit are counted one by one up to here, and then estimated.
 # An error that is known only as one of these may be of any subclass.
 _OPEN_CLASSES = ("Exception", "ClientError")
@@ -34,7 +34,7 @@ Maybe = bool | None
 
 
 @dataclass(slots=True)
-class Policy:
+class LayerSettings:
     """A layer's settings."""
 
     library: str
@@ -46,19 +46,19 @@ class Policy:
     jitter: Maybe = None
     adds: bool = False
     precision: Precision = Precision.EXACT
-    attempts: dict[Fault, float] = field(default_factory=dict)  # A fault that it does not retry is left out.
+    attempts: dict[FaultKind, float] = field(default_factory=dict)  # A fault that it does not retry is left out.
 
     def note_doubt(self, retries: Maybe) -> None:
         if retries is None:
             self.precision = Precision.AT_MOST
 
 
-class Reading:
+class StackReading:
     """What has been learnt of one call site so far. Frames are read from the inside out."""
 
     def __init__(self) -> None:
-        self.exits: dict[Fault, set[Exit]] = {fault: {Exception, Flow.NEXT} for fault in Fault}
-        self.policies: list[Policy] = []
+        self.exits: dict[FaultKind, set[Exit]] = {fault: {Exception, Flow.NEXT} for fault in FaultKind}
+        self.policies: list[LayerSettings] = []
         self.timeout: float | None = None
         self.budget = False
         self.status_error: Exit = Exception  # What `raise_for_status` raises.
@@ -71,16 +71,16 @@ class Reading:
         """Begin with an HTTP client, which returns a failed status and raises for the other faults."""
         self.timeout = UNBOUNDED if timeout is None else timeout
         self.exits = {fault: {Flow.NEXT} for fault in STATUS_FAULTS}
-        self.exits |= {Fault.TIMEOUT: set(on_timeout), Fault.CONNECTION: set(on_connection)}
+        self.exits |= {FaultKind.TIMEOUT: set(on_timeout), FaultKind.CONNECTION: set(on_connection)}
         if timeout is None:
-            self.exits[Fault.TIMEOUT].clear()
+            self.exits[FaultKind.TIMEOUT].clear()
 
-    def retry_all(self, policy: Policy) -> None:
+    def retry_all(self, policy: LayerSettings) -> None:
         self.retry(policy, lambda error: True, on_return=True)
 
     def retry(
         self,
-        policy: Policy,
+        policy: LayerSettings,
         on_error: Callable[[type[BaseException]], Maybe],
         *,
         on_return: Maybe = False,
@@ -99,9 +99,9 @@ class Reading:
         self.policies.append(policy)
 
     def unreadable(self, library: str, where: str = "") -> None:
-        self.retry_all(Policy(library, None, where))
+        self.retry_all(LayerSettings(library, None, where))
 
-    def may_raise(self, error: type[BaseException], faults: Iterable[Fault] = Fault) -> None:
+    def may_raise(self, error: type[BaseException], faults: Iterable[FaultKind] = FaultKind) -> None:
         for fault in faults:
             self.exits[fault].add(error)
 
@@ -112,35 +112,35 @@ class Reading:
             if seconds < policy.seconds:
                 policy.seconds, policy.stops_before_wait = seconds, True
         retried = {fault for policy in self.policies for fault, attempts in policy.attempts.items() if attempts > 1}
-        self.may_raise(TimeoutError, {Fault.TIMEOUT, *retried})
+        self.may_raise(TimeoutError, {FaultKind.TIMEOUT, *retried})
 
     def call_site(self, where: str) -> CallSite:
         # This is how long one attempt of the next layer takes. Any fault but a timeout may come at once.
-        durations = dict.fromkeys(Fault, 0.0)
+        durations = dict.fromkeys(FaultKind, 0.0)
         if self.timeout is not None and self.timeout < UNBOUNDED:
-            durations[Fault.TIMEOUT] = self.timeout
+            durations[FaultKind.TIMEOUT] = self.timeout
         layers = [_layer(policy, durations) for policy in self.policies]
         if len(layers) > MAX_LAYERS:
             layers[MAX_LAYERS - 1] = layers[MAX_LAYERS - 1]._replace(precision=Precision.AT_LEAST)
         return CallSite(tuple(reversed(layers[:MAX_LAYERS])), where, self.timeout, self.budget)
 
 
-def _layer(policy: Policy, durations: dict[Fault, float]) -> Layer:
+def _layer(policy: LayerSettings, durations: dict[FaultKind, float]) -> Layer:
     """Apply a policy's time limit, and update `durations` for the layer around it."""
-    configured = [limit_of(policy.attempts.get(fault, 1)) for fault in Fault]
+    configured = [limit_of(policy.attempts.get(fault, 1)) for fault in FaultKind]
     attempts = []
-    for fault, limit in zip(Fault, configured, strict=True):
+    for fault, limit in zip(FaultKind, configured, strict=True):
         made, durations[fault] = _within_time(policy, limit, durations[fault])
         attempts.append(made)
     precision, seconds = policy.precision, None
     if policy.seconds < UNBOUNDED and (max(attempts) < max(configured) or max(attempts) == UNBOUNDED):
         precision, seconds = Precision.ABOUT, round(policy.seconds, 1)
     if policy.attempts and (policy.limit is None or (seconds and policy.wait is None)):
-        precision, attempts = Precision.AT_LEAST, [1] * len(Fault)
+        precision, attempts = Precision.AT_LEAST, [1] * len(FaultKind)
     return Layer(policy.library, tuple(attempts), policy.where, precision, policy.jitter, seconds, policy.adds)
 
 
-def _within_time(policy: Policy, limit: float, duration: float) -> tuple[float, float]:
+def _within_time(policy: LayerSettings, limit: float, duration: float) -> tuple[float, float]:
     """The attempts that a layer makes if each takes this long, and the time that it takes in all."""
     made, elapsed, step = 1, duration, 0.0
     while made < min(limit, _STEPS):

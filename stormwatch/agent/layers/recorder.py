@@ -8,7 +8,7 @@ from random import Random
 
 from stormwatch.core.bounded import BoundedDict
 from stormwatch.core.keys import Edge
-from stormwatch.core.retry_layers import MAX_CALL_SITES, MAX_EDGES, CallSite, encode_layers
+from stormwatch.core.retry_layers import MAX_CALL_SITES, MAX_EDGES, CallSite, Precision, encode_layers
 from stormwatch.guard.runtime.failure_cache import _loops
 
 _ALWAYS_READ = 4  # This many requests are read at a new place in the code. Then the gaps grow.
@@ -84,7 +84,15 @@ class LayerRecorder:
         site, depth = stack.read_call_site(edge, sys._getframe(1))
         self._depths.setdefault(edge, depth)
         if site not in (known := self._call_sites.get(edge, ())):
-            worst = tuple(sorted((site, *known), key=lambda each: each.severity)[-MAX_CALL_SITES:])
-            if worst != known:
+            if (worst := _worst_of((site, *known))) != known:
                 self._call_sites[edge] = worst
                 self._changes += 1
+
+
+def _worst_of(sites: tuple[CallSite, ...]) -> tuple[CallSite, ...]:
+    """Drop the mildest call site if there are too many. One that cannot be read stays, since it may be the worst."""
+    ranked = sorted(sites, key=lambda each: each.severity)
+    if len(ranked) > MAX_CALL_SITES:
+        unreadable = [each for each in ranked if each.precision is Precision.AT_LEAST]
+        del ranked[unreadable == ranked[:1]]
+    return tuple(ranked)

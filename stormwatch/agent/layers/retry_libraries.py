@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any
 
 from stormwatch.agent.layers.clients import raise_as_sdk
-from stormwatch.agent.layers.reading import Flow, Maybe, Policy, Reading, catches, errors_of, short_wait
+from stormwatch.agent.layers.reading import Flow, LayerSettings, Maybe, StackReading, catches, errors_of, short_wait
 from stormwatch.core.retry_layers import UNBOUNDED
 
 # LangGraph's default policy takes these for bugs, and does not retry them.
@@ -15,11 +15,11 @@ _BUGS = (ValueError, TypeError, ArithmeticError, ImportError, LookupError, NameE
 _LITELLM_RETRIES = ("completion", "acompletion", "responses", "aresponses")
 
 
-def backoff(frame: FrameType, reading: Reading) -> None:
+def backoff(frame: FrameType, reading: StackReading) -> None:
     known = frame.f_locals
     reading.loops.add(id(frame))
     limit, seconds, jitter = known["max_tries_value"], known["max_time_value"], known["jitter"]
-    policy = Policy("backoff", limit or UNBOUNDED, reading.caller, UNBOUNDED if seconds is None else seconds)
+    policy = LayerSettings("backoff", limit or UNBOUNDED, reading.caller, UNBOUNDED if seconds is None else seconds)
     policy.jitter = jitter is not None
     if longest := _backoff_wait(known["wait_gen"], known["wait_gen_kwargs"]):
         is_full = getattr(jitter, "__name__", "") == "full_jitter"
@@ -45,7 +45,7 @@ def _backoff_wait(generator: Any, options: dict[str, Any]) -> Callable[[int], fl
     return waits.get(generator.__name__) if getattr(generator, "__module__", "") == "backoff._wait_gen" else None
 
 
-def langgraph(frame: FrameType, reading: Reading) -> None:
+def langgraph(frame: FrameType, reading: StackReading) -> None:
     """A node may have several policies, of which the first that matches an error applies."""
     known = frame.f_locals
     if seconds := getattr(known.get("resolved_timeout"), "run_timeout_secs", None):
@@ -54,7 +54,7 @@ def langgraph(frame: FrameType, reading: Reading) -> None:
     given: Any = known["retry_policy"] or ()
     if not (policies := [given] if hasattr(given, "max_attempts") else given):
         return
-    merged = Policy("LangGraph RetryPolicy", where=reading.caller, jitter=all(each.jitter for each in policies))
+    merged = LayerSettings("LangGraph RetryPolicy", where=reading.caller, jitter=all(each.jitter for each in policies))
     first = policies[0]
     merged.wait = lambda nth: min(first.initial_interval * first.backoff_factor ** (nth - 1), first.max_interval)
     for fault, exits in reading.exits.items():
@@ -74,7 +74,7 @@ def _langgraph_retries(retry_on: Any, error: type[BaseException]) -> Maybe:
     return catches(tuple(retry_on) if isinstance(retry_on, Sequence) else retry_on, error)
 
 
-def celery_autoretry(frame: FrameType, reading: Reading) -> None:
+def celery_autoretry(frame: FrameType, reading: StackReading) -> None:
     known = frame.f_locals
     task, retried, excepted = known["task"], known["autoretry_for"], known.get("dont_autoretry_for", ())
     if task.request.called_directly:
@@ -85,9 +85,9 @@ def celery_autoretry(frame: FrameType, reading: Reading) -> None:
     reading.retry(policy, lambda error: False if catches(excepted, error) else catches(retried, error))
 
 
-def celery_policy(task: Any, max_retries: int | None, where: str) -> Policy:
+def celery_policy(task: Any, max_retries: int | None, where: str) -> LayerSettings:
     retries = task.max_retries if max_retries is None else max_retries
-    return Policy("Celery", UNBOUNDED if retries is None else retries + 1, where)
+    return LayerSettings("Celery", UNBOUNDED if retries is None else retries + 1, where)
 
 
 def running_celery_task() -> Any:
@@ -96,7 +96,7 @@ def running_celery_task() -> Any:
     return state.get_current_worker_task() if state else None
 
 
-def litellm(frame: FrameType, reading: Reading) -> None:
+def litellm(frame: FrameType, reading: StackReading) -> None:
     """After the SDK beneath it has given up, LiteLLM makes `num_retries` more attempts with that SDK's retries off."""
     known = frame.f_locals
     options, retries = known["kwargs"], known["kwargs"].get("num_retries")
@@ -112,10 +112,10 @@ def litellm(frame: FrameType, reading: Reading) -> None:
         if options.get("retry_policy"):
             reading.unreadable("LiteLLM retry_policy")
         elif retries:
-            reading.retry_all(Policy("LiteLLM", retries + 1, wait=lambda nth: 0, jitter=False, adds=True))
+            reading.retry_all(LayerSettings("LiteLLM", retries + 1, wait=lambda nth: 0, jitter=False, adds=True))
 
 
-def litellm_router(frame: FrameType, reading: Reading) -> None:
+def litellm_router(frame: FrameType, reading: StackReading) -> None:
     known = frame.f_locals
     if known["self"].retry_policy or known.get("model_group_retry_policy"):
         reading.unreadable("LiteLLM Router retry_policy")
@@ -123,25 +123,25 @@ def litellm_router(frame: FrameType, reading: Reading) -> None:
     retries = known["num_retries"]
     if known.get("request_num_retries") is None and type(reading.deployment_retries) is int:
         retries = reading.deployment_retries
-    reading.retry_all(Policy("LiteLLM Router", retries + 1, wait=lambda nth: 0, jitter=True))
+    reading.retry_all(LayerSettings("LiteLLM Router", retries + 1, wait=lambda nth: 0, jitter=True))
 
 
-def stormwatch_retry(frame: FrameType, reading: Reading) -> None:
+def stormwatch_retry(frame: FrameType, reading: StackReading) -> None:
     """The decorator stops every layer inside it from retrying."""
     settings = frame.f_locals["run"]._settings
     reading.policies, reading.budget = [], True
-    policy = Policy(
+    policy = LayerSettings(
         "stormwatch.retry", settings.attempts, reading.caller, wait=lambda nth: settings.wait_initial, jitter=True
     )
     reading.retry_all(policy)
 
 
-def wait_for(frame: FrameType, reading: Reading) -> None:
+def wait_for(frame: FrameType, reading: StackReading) -> None:
     if (seconds := frame.f_locals["timeout"]) is not None:
         reading.deadline(seconds)
 
 
-def future_result(frame: FrameType, reading: Reading) -> None:
+def future_result(frame: FrameType, reading: StackReading) -> None:
     """A thread's work goes on after its caller has stopped waiting, so this is not a deadline."""
     if frame.f_locals["timeout"] is not None:
         reading.may_raise(TimeoutError)

@@ -19,7 +19,7 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 _MAX_PLACES = 1024
 
 
-class Step(NamedTuple):
+class BlockPosition(NamedTuple):
     """A statement's place in the block that holds it."""
 
     owner: ast.AST
@@ -30,7 +30,7 @@ class Step(NamedTuple):
 class Location(NamedTuple):
     """Where a frame is in its function."""
 
-    steps: tuple[Step, ...]  # The first is the running statement, and each later one holds the one before.
+    steps: tuple[BlockPosition, ...]  # The first is the running statement, and each later one holds the one before.
     call: ast.AST  # The call that is running or, if that is not known, its statement.
 
     @property
@@ -52,7 +52,7 @@ def _locate(code: CodeType, filename: str, offset: int) -> Location | None:
     line, end_line, column, end_column = next(islice(code.co_positions(), offset // 2, None))
     if line is None or (owner := _parse(code, filename)) is None:
         return None
-    steps: list[Step] = []
+    steps: list[BlockPosition] = []
     while step := _step_at(owner, (line, 10_000 if column is None else column)):
         steps.insert(0, step)
         owner = step.block[step.place]
@@ -62,13 +62,13 @@ def _locate(code: CodeType, filename: str, offset: int) -> Location | None:
     return Location(tuple(steps), next((each for each in calls if end_of(each) == (end_line, end_column)), owner))
 
 
-def _step_at(owner: ast.AST, position: tuple[int, int]) -> Step | None:
+def _step_at(owner: ast.AST, position: tuple[int, int]) -> BlockPosition | None:
     for holder, block in blocks_of(owner):
         for place, statement in enumerate(block):
             if start_of(statement) <= position and (position[0], 0) <= end_of(statement):
                 following = block[place + 1 : place + 2]
                 if not following or position < start_of(following[0]):
-                    return Step(holder, block, place)
+                    return BlockPosition(holder, block, place)
     return None
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from stormwatch.agent.layers import clients, retry_libraries, tenacity
 from stormwatch.agent.layers.functions import read_function
-from stormwatch.agent.layers.reading import Reading, function_name
+from stormwatch.agent.layers.reading import StackReading, function_name
 from stormwatch.core.keys import Edge
 from stormwatch.core.retry_layers import HAND_WRITTEN, CallSite, Precision
 from stormwatch.guard.runtime.call_stack import waiting_frames
@@ -22,7 +22,7 @@ class _Reader(NamedTuple):
 
     pattern: str
     library: str
-    read: Callable[[FrameType, Reading], None]
+    read: Callable[[FrameType, StackReading], None]
     once: bool = False  # Whether only its innermost frame counts. A client calls itself to follow a redirect.
 
 
@@ -54,7 +54,7 @@ _PASSED_OVER = (
 
 def read_call_site(edge: Edge, innermost: FrameType) -> tuple[CallSite, int]:
     """Read the layers around a request. Also return how far out the app's own code begins, or 0 if it was not found."""
-    reading, where, depth = Reading(), "", 0
+    reading, where, depth = StackReading(), "", 0
     for nth, (frame, is_app) in enumerate(waiting_frames(innermost)):
         reader = _reader_of(str(frame.f_globals.get("__name__")), frame.f_code.co_name, is_app)
         if reader is None or (reader.once and reader.library in reading.clients):
@@ -78,7 +78,7 @@ def read_call_site(edge: Edge, innermost: FrameType) -> tuple[CallSite, int]:
     return reading.call_site(where), depth
 
 
-def _read_loops_out_of_sight(reading: Reading) -> None:
+def _read_loops_out_of_sight(reading: StackReading) -> None:
     """Read the retry loops that a task inherited, though nothing shows that they wait for it, as under anyio."""
     for loop in reversed(running_loops()):
         retrying, frame = getattr(loop, "retrying", None), getattr(loop, "frame", None)

@@ -8,9 +8,9 @@ from typing import Any
 from stormwatch.agent.layers.reading import (
     Exit,
     Flow,
+    LayerSettings,
     Maybe,
-    Policy,
-    Reading,
+    StackReading,
     any_of,
     catches,
     errors_of,
@@ -22,11 +22,11 @@ from stormwatch.core.retry_layers import UNBOUNDED, Precision
 _Wait = Callable[[int], float]
 
 
-def tenacity(frame: FrameType, reading: Reading) -> None:
+def tenacity(frame: FrameType, reading: StackReading) -> None:
     read_retrying(frame.f_locals["self"], reading, sees_results=True)
 
 
-def stamina(frame: FrameType, reading: Reading) -> None:
+def stamina(frame: FrameType, reading: StackReading) -> None:
     read_attempt(frame.f_locals["attempt"], reading)
 
 
@@ -38,15 +38,15 @@ def is_attempt(value: object) -> bool:
     )
 
 
-def read_attempt(attempt: Any, reading: Reading) -> None:
+def read_attempt(attempt: Any, reading: StackReading) -> None:
     read_retrying(getattr(attempt, "_t_attempt", attempt).retry_state.retry_object, reading, sees_results=False)
 
 
-def read_retrying(retrying: Any, reading: Reading, *, sees_results: bool) -> None:
+def read_retrying(retrying: Any, reading: StackReading, *, sees_results: bool) -> None:
     reading.loops.add(id(retrying))
     if not getattr(retrying, "enabled", True):
         return
-    policy = Policy("tenacity", where=reading.caller)
+    policy = LayerSettings("tenacity", where=reading.caller)
     _limit(retrying.stop, policy)
     if type(of_stamina := getattr(retrying.wait, "__self__", None)).__module__ == "stamina._core":
         first, base, longest = of_stamina._wait_initial, of_stamina._wait_exp_base, of_stamina._wait_max  # type: ignore[union-attr]
@@ -69,7 +69,7 @@ def _kind(strategy: object) -> str:
     return type(strategy).__name__ if type(strategy).__module__.startswith("tenacity") else ""
 
 
-def _limit(stop: Any, policy: Policy) -> None:
+def _limit(stop: Any, policy: LayerSettings) -> None:
     stops = [stop]
     for each in stops:
         if _kind(each) == "stop_any":

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from stormwatch.core.retry_layers import HAND_WRITTEN, UNBOUNDED, CallSite, Layer, Precision
 from stormwatch.hub.risks.call_sites import UNREAD_APP
-from stormwatch.hub.risks.worst_case import Chain, Hop, attempts_of
+from stormwatch.hub.risks.worst_case import Chain, EdgeWorstCase, attempts_of
 
 USUAL_ATTEMPTS = 3
 LONG_TIMEOUT = 600  # The LLM SDKs wait this long by default, which is as good as no timeout.
@@ -77,7 +77,7 @@ def fix(chain: Chain, sites: Sequence[CallSite]) -> str:
     return _fill_gap(chain, sites)
 
 
-def _to_find_out(hop: Hop, unreadable: Sequence[Layer]) -> str:
+def _to_find_out(hop: EdgeWorstCase, unreadable: Sequence[Layer]) -> str:
     measure = "`stormwatch check --max-attempts 3 -- COMMAND`"
     if UNREAD_APP.layers[0] in unreadable and hop.seen <= USUAL_ATTEMPTS:
         return f"In Python, `stormwatch.install()` reads HTTP clients. Otherwise, measure one call with {measure}."
@@ -112,7 +112,7 @@ def _without_jitter(site: CallSite) -> list[Layer]:
     ]
 
 
-def _without(chain: Chain, hop: Hop, layer: Layer) -> float:
+def _without(chain: Chain, hop: EdgeWorstCase, layer: Layer) -> float:
     """The chain's worst case if one layer stopped retrying. LiteLLM's setting also sets the SDK's beneath it."""
     layers = hop.site.layers
     place = next(nth for nth, each in enumerate(layers) if each is layer)
@@ -121,7 +121,7 @@ def _without(chain: Chain, hop: Hop, layer: Layer) -> float:
     return attempts_of(tuple(changed if each is hop else each for each in chain))
 
 
-def _name(chain: Chain, hop: Hop, layer: Layer) -> str:
+def _name(chain: Chain, hop: EdgeWorstCase, layer: Layer) -> str:
     is_named = layer.library[0].isupper() and not layer.library.endswith(("SDK", "Policy", "Router"))
     name = (
         layer.library

@@ -8,7 +8,7 @@ from stormwatch.core.bounded import BoundedDict
 from stormwatch.core.counts import CounterSet, Row, Source
 from stormwatch.core.keys import Edge
 from stormwatch.core.policy import Level, Scope
-from stormwatch.core.retry_layers import UNBOUNDED, CallSite, Fault, Precision
+from stormwatch.core.retry_layers import UNBOUNDED, CallSite, FaultKind, Precision
 from stormwatch.core.storms import DRILL_SITE
 from stormwatch.core.wire import Delivery
 from stormwatch.detect.report import Document
@@ -82,7 +82,7 @@ class RiskAssessor:
         passed_up = {edge: hop_of(edge, sites[edge], row.counters, PASSED_UP) for edge, row in totals.items()}
         callers = CallerChains(passed_up, resolver)
         chains = {
-            edge: (*callers.above(edge.owner), hop_of(edge, sites[edge], row.counters, tuple(Fault)))
+            edge: (*callers.above(edge.owner), hop_of(edge, sites[edge], row.counters, tuple(FaultKind)))
             for edge, row in totals.items()
         }
         coverage, further = Coverage(senders, now), _worst_through(chains)

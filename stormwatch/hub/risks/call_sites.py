@@ -7,12 +7,12 @@ from functools import lru_cache
 
 from stormwatch.core.keys import Edge
 from stormwatch.core.policy import ANY
-from stormwatch.core.retry_layers import CallSite, Fault, Layer, Precision, read_layers
+from stormwatch.core.retry_layers import CallSite, FaultKind, Layer, Precision, read_layers
 from stormwatch.detect.diagnosis.service_resolver import ServiceResolver
 from stormwatch.hub.ingest.senders import SenderStatus
 
 CallSites = Mapping[Edge, list[CallSite]]
-UNREAD_APP = CallSite((Layer("app", (1,) * len(Fault), precision=Precision.AT_LEAST),))
+UNREAD_APP = CallSite((Layer("app", (1,) * len(FaultKind), precision=Precision.AT_LEAST),))
 """Stands for an app that no agent has read."""
 
 
@@ -64,7 +64,7 @@ def through(app: CallSite, gateway: CallSite) -> CallSite:
     """Put a sidecar's layer beneath an app's. A connection that the sidecar cannot make reaches the app as a 503."""
 
     def as_seen_through_gateway(layer: Layer) -> Layer:
-        seen_as = (Fault.SERVER_ERROR if fault is Fault.CONNECTION else fault for fault in Fault)
+        seen_as = (FaultKind.SERVER_ERROR if fault is FaultKind.CONNECTION else fault for fault in FaultKind)
         return layer._replace(attempts=tuple(map(layer.under, seen_as)))
 
     timeouts = [each for each in (app.timeout, gateway.timeout) if each is not None]

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from stormwatch.core.keys import describe
-from stormwatch.core.retry_layers import HAND_WRITTEN, UNBOUNDED, CallSite, Fault, Layer, Precision
+from stormwatch.core.retry_layers import HAND_WRITTEN, UNBOUNDED, CallSite, FaultKind, Layer, Precision
 from stormwatch.detect.report import Document
 from stormwatch.hub.risks import advice
 from stormwatch.hub.risks.call_sites import UNREAD_APP
-from stormwatch.hub.risks.worst_case import Chain, Hop, Origin, attempts_of, precision_of
+from stormwatch.hub.risks.worst_case import Chain, EdgeWorstCase, Origin, attempts_of, precision_of
 from stormwatch.hub.switches.coverage import EdgeCoverage
 
 LEVELS = ("high", "medium", "unknown", "low")
@@ -20,10 +20,10 @@ _QUALIFIERS = {
 }
 _ORIGINS: tuple[Origin, ...] = ("configured", "unknown", "seen")
 _FAULTS = {
-    Fault.SERVER_ERROR: "server errors",
-    Fault.RATE_LIMIT: "429s",
-    Fault.TIMEOUT: "timeouts",
-    Fault.CONNECTION: "failed connections",
+    FaultKind.SERVER_ERROR: "server errors",
+    FaultKind.RATE_LIMIT: "429s",
+    FaultKind.TIMEOUT: "timeouts",
+    FaultKind.CONNECTION: "failed connections",
 }
 
 
@@ -70,11 +70,11 @@ def _figure(attempts: float, precision: Precision) -> str:
     )
 
 
-def _layers_of(hop: Hop) -> list[Layer]:
+def _layers_of(hop: EdgeWorstCase) -> list[Layer]:
     return [layer for layer in hop.site.layers if layer.library != UNREAD_APP.layers[0].library]
 
 
-def _layer_report(hop: Hop, layer: Layer) -> Document:
+def _layer_report(hop: EdgeWorstCase, layer: Layer) -> Document:
     is_read = layer.precision is not Precision.AT_LEAST
     return {
         "service": hop.edge.service,
@@ -99,7 +99,7 @@ def _in_words(chain: Chain) -> str:
     return f"{terms[0]} = {total}" if is_sum else terms[0]
 
 
-def _terms(hop: Hop) -> str:
+def _terms(hop: EdgeWorstCase) -> str:
     if hop.origin == "seen":
         return f"{hop.seen:,} seen in a failure"
     text = ""
@@ -127,8 +127,8 @@ def _notes(chain: Chain, sites: Sequence[CallSite], worse: Chain) -> list[str]:
         notes.append(f"The layers that could be read allow only {hop.configured:,.0f}: {_terms(hop._replace(seen=1))}.")
     elif hop.seen > 1 and hop.origin != "seen":
         notes.append(f"One call has been seen to make {hop.seen:,} attempts in a failure.")
-    if hop.configured > hop.site.under(Fault.SERVER_ERROR):
-        on_errors = _figure(hop.site.under(Fault.SERVER_ERROR), Precision.EXACT)
+    if hop.configured > hop.site.under(FaultKind.SERVER_ERROR):
+        on_errors = _figure(hop.site.under(FaultKind.SERVER_ERROR), Precision.EXACT)
         notes.append(
             f"The worst case comes with {_FAULTS[hop.fault]}. With server errors, these layers make {on_errors}."
         )

@@ -8,27 +8,27 @@ from typing import Literal, NamedTuple
 from stormwatch.core import sums
 from stormwatch.core.counts import CounterSet
 from stormwatch.core.keys import Edge, Service
-from stormwatch.core.retry_layers import CallSite, Fault, Precision
+from stormwatch.core.retry_layers import CallSite, FaultKind, Precision
 from stormwatch.detect.diagnosis import chains
 from stormwatch.detect.diagnosis.service_resolver import ServiceResolver
 
 Origin = Literal["configured", "seen", "unknown"]
 # When a service's own target fails, the service still accepts connections.
-PASSED_UP = (Fault.SERVER_ERROR, Fault.RATE_LIMIT, Fault.TIMEOUT)
+PASSED_UP = (FaultKind.SERVER_ERROR, FaultKind.RATE_LIMIT, FaultKind.TIMEOUT)
 _MAX_DEPTH = 16
 
 
-class Hop(NamedTuple):
+class EdgeWorstCase(NamedTuple):
     """The worst case of one edge by itself."""
 
     edge: Edge
     site: CallSite  # Its worst call site.
-    faults: Collection[Fault]  # The ways in which its target may fail.
+    faults: Collection[FaultKind]  # The ways in which its target may fail.
     seen: int  # The most attempts that one call has been seen to make, or 1.
     has_unreadable_site: bool  # Whether any call site, even a milder one, has a layer that cannot be read.
 
     @property
-    def fault(self) -> Fault:
+    def fault(self) -> FaultKind:
         """The fault that brings the worst case about."""
         return max(self.faults, key=self.site.under)
 
@@ -49,14 +49,14 @@ class Hop(NamedTuple):
         return self.site.precision if self.origin == "configured" else Precision.AT_LEAST
 
 
-Chain = tuple[Hop, ...]
+Chain = tuple[EdgeWorstCase, ...]
 """Edges in which each one's target is the next one's service."""
 
 
-def hop_of(edge: Edge, sites: Sequence[CallSite], counters: CounterSet, faults: Collection[Fault]) -> Hop:
+def hop_of(edge: Edge, sites: Sequence[CallSite], counters: CounterSet, faults: Collection[FaultKind]) -> EdgeWorstCase:
     site = max(sites, key=lambda each: (max(map(each.under, faults)), each.severity))
     is_unreadable = any(each.precision is Precision.AT_LEAST for each in sites)
-    return Hop(edge, site, faults, _seen(edge, sites, counters, is_unreadable), is_unreadable)
+    return EdgeWorstCase(edge, site, faults, _seen(edge, sites, counters, is_unreadable), is_unreadable)
 
 
 def _seen(edge: Edge, sites: Sequence[CallSite], counters: CounterSet, is_unreadable: bool) -> int:
@@ -81,8 +81,8 @@ def precision_of(chain: Chain) -> Precision:
 class CallerChains:
     """Finds the worst chain of callers above each service."""
 
-    def __init__(self, hops: Mapping[Edge, Hop], resolver: ServiceResolver) -> None:
-        self._callers: defaultdict[Service | None, list[Hop]] = defaultdict(list)
+    def __init__(self, hops: Mapping[Edge, EdgeWorstCase], resolver: ServiceResolver) -> None:
+        self._callers: defaultdict[Service | None, list[EdgeWorstCase]] = defaultdict(list)
         for edge, hop in sorted(hops.items()):
             self._callers[resolver.callee(edge)].append(hop)
         self._worst: dict[Service, Chain] = {}
@@ -97,7 +97,7 @@ class CallerChains:
             self._worst[service] = worst
         return self._worst.get(service, ())
 
-    def _ending_with(self, hop: Hop, callee: Service, depth: int) -> Chain:
+    def _ending_with(self, hop: EdgeWorstCase, callee: Service, depth: int) -> Chain:
         chain = (*self.above(hop.edge.owner, depth + 1), hop)
         return chain[max((nth + 1 for nth, each in enumerate(chain) if each.edge.owner == callee), default=0) :]
 

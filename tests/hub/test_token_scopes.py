@@ -4,10 +4,13 @@ from pathlib import Path
 import pytest
 from sqlalchemy import event
 
+from stormwatch.cli.checks.hub import check_hubs
 from stormwatch.core.wire import ENFORCER_HEADER, Sender
 from stormwatch.hub.auth.tokens import _hashed
+from stormwatch.link.connection import HubAddress
 from tests.faults.test_database import execute, restored
-from tests.support.clocked_hub import CHAT, clocked_hub, traffic
+from tests.support.browser import served
+from tests.support.clocked_hub import CHAT, OPERATOR_TOKEN, clocked_hub, traffic
 
 OWN_PAGE = {"X-Stormwatch-Page": "1"}
 PAYMENTS = {"environment": "prod", "service": "payments-api"}
@@ -168,3 +171,36 @@ def test_the_tokens_of_an_earlier_release_keep_their_rights(tmp_path):
         limits = {(*each["services"], *each["environments"], each["expires_at"]) for each in hub.get("/api/v1/tokens")}
         assert limits == {("*", "*", None)}
         assert old.delete("/api/v1/tokens/autopilot (token)").status_code == 200
+
+
+def test_the_pages_offer_a_scoped_operator_only_what_is_allowed(hub, team):
+    chat = holder(hub, "chat on call", services=["chat"])
+    hub.run(20, traffic(retries=40))
+    storm = f"/storms/{hub.get('/api/v1/storms')[0]['id']}"
+    own, wide = hub.flip()["id"], hub.flip("tight", scope={"target": CHAT.target})["id"]
+    silence = hub.post("/api/v1/silences", scope={"service": "chat"}, seconds=60, reason="test")["id"]
+    buttons = {f'id="undo-{own}"', f'id="extend-{own}"', f'id="undo-{wide}"', f'id="end-{silence}"'}
+    buttons |= {'id="flip-button">', "data-acknowledge", 'id="silence-form"'}
+
+    def offered(client, path):
+        return {button for button in buttons if button in client.get(path).raise_for_status().text}
+
+    assert offered(hub.api, storm) == buttons
+    assert offered(chat, storm) == buttons - {f'id="undo-{wide}"'}
+    assert offered(chat, "/maintenance") == buttons - {f'id="undo-{wide}"', "data-acknowledge"}
+    assert offered(chat, "/") == {f'id="undo-{own}"', f'id="extend-{own}"'}
+    assert offered(team, storm) == offered(team, "/") == set()
+    assert "You cannot change this switch. Ask someone who can: the token chat on call" in team.get(storm).text
+
+
+def test_the_commands_create_and_list_a_scoped_token(hub, stormwatch_command, monkeypatch):
+    monkeypatch.setenv("STORMWATCH_TOKEN", OPERATOR_TOKEN)
+    limits = ("--service", "payments-*", "--service", "cart", "--environment", "prod", "--for", "30d")
+    with served(hub.app) as url:
+        secret = stormwatch_command("token", "create", "team", "--role", "operator", *limits, "--hub", url).out.strip()
+        listing = stormwatch_command("token", "list", "--hub", url).out
+        _, results = check_hubs(HubAddress(url, secret))
+
+    assert "for payments-* or cart in prod, and expires at 2026-10-21T14:13:20Z. No use of it" in listing
+    assert "never expires. It was last used at 2026-09-21T14:13:20Z." in listing
+    assert "operator: it can flip switches. It is only for payments-* or cart in prod." in results[1].text

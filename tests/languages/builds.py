@@ -25,6 +25,7 @@ _STEPS = {
         "javac -classpath 'lib/*' App.java",
     ],
     "node": [f"{_NPM} --engine-strict"],
+    "oidc": [_NPM],
 }
 
 

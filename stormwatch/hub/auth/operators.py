@@ -44,7 +44,7 @@ class OperatorRights:
             return ""
         service = "every service" if outside.service == ANY else outside.service
         environment = "every environment" if outside.environment == ANY else outside.environment or "no environment"
-        return f"{self._limit()}, and this covers {service} in {environment}. {self.who_can(*asked)}"
+        return f"{self.limit}, and this covers {service} in {environment}. {self.who_can(*asked)}"
 
     def why_not_switch(self, scope: Scope) -> str:
         """Like `why_not`, but it also counts the other services that a switch would reach through a mesh."""
@@ -52,7 +52,7 @@ class OperatorRights:
             return refusal
         if others := self._others_behind_mesh(scope):
             return (
-                f"{self._limit()}. A gateway that serves every service would apply this switch to all callers of "
+                f"{self.limit}. A gateway that serves every service would apply this switch to all callers of "
                 f"{scope.target}, including {some_of(sorted({each.service for each in others}))}. Give * as the "
                 f"target, to cover only {scope.service}. {self.who_can(scope, *others)}"
             )
@@ -76,7 +76,9 @@ class OperatorRights:
         names = list(dict.fromkeys(name for name, _ in sorted(people + scoped, key=lambda each: each[1].is_unlimited)))
         return f"Ask someone who can: {some_of(names)}." if names else "Ask whoever runs the hub."
 
-    def _limit(self) -> str:
+    @property
+    def limit(self) -> str:
+        """A clause that gives the operator's scopes."""
         return f"{self.name} may act only on {', and on '.join(map(str, self.scopes)) or 'nothing'}"
 
     def _others_behind_mesh(self, scope: Scope) -> set[Service]:

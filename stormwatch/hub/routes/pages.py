@@ -19,6 +19,7 @@ from stormwatch.hub.views.maintenance import handling, maintenance, notices
 from stormwatch.hub.views.overview import ListChoice, models, overview
 from stormwatch.hub.views.post_mortem import summary
 from stormwatch.hub.views.quotas import quota_list
+from stormwatch.hub.views.rights import PageRights
 from stormwatch.hub.views.sources import sources
 from stormwatch.web.render import render
 from stormwatch.web.storm_view import edge_of
@@ -51,7 +52,7 @@ class _Viewer:
         params = dict(self.request.query_params)
         shared = {
             "visitor": self.caller,
-            "may_operate": Permission.OPERATE in self.caller.permissions,
+            "rights": PageRights(self.rights),
             "may_pause": Permission.MANAGE in self.caller.permissions,
             "autopilot": autopilot_report(self.hub),
             "here": self.request.url.path.lstrip("/"),

@@ -10,7 +10,7 @@ from stormwatch.core.policy import Level
 from stormwatch.hub.auth.roles import Permission
 from stormwatch.hub.errors import ConflictError
 from stormwatch.hub.routes.body import SmallBody, parse
-from stormwatch.hub.routes.callers import ScopedOperator, needs
+from stormwatch.hub.routes.callers import Reader, ScopedOperator, needs, rights_of
 from stormwatch.hub.routes.common import TheHub
 from stormwatch.hub.store import audit as stored_audit
 from stormwatch.hub.store.documents import stored_switches
@@ -75,9 +75,12 @@ def list_switches(hub: TheHub, ended: bool = False, limit: Limit = 100) -> JSONR
     return JSONResponse([switch_report(hub, switch) for switch in newest])
 
 
-@router.post("/switches/preview", dependencies=_FOR_READERS)
-def preview(hub: TheHub, body: SmallBody) -> JSONResponse:
-    return JSONResponse(preview_report(hub, parse(body, _NewSwitchBody).to_request(hub.clock())))
+@router.post("/switches/preview")
+def preview(hub: TheHub, caller: Reader, body: SmallBody) -> JSONResponse:
+    """Say what a switch would do. For an operator whose scope does not allow it, `refusal` says why."""
+    request, rights = parse(body, _NewSwitchBody).to_request(hub.clock()), rights_of(hub, caller)
+    refusal = rights.why_not_switch(request.scope) if rights.scopes else ""
+    return JSONResponse(preview_report(hub, request) | {"refusal": refusal})
 
 
 @router.post("/switches")

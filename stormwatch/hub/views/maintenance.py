@@ -9,7 +9,7 @@ from stormwatch.detect.report import Document, iso_time, storm_report
 from stormwatch.hub.auth.operators import OperatorRights
 from stormwatch.hub.hub import Hub
 from stormwatch.hub.silences.report import silence_reports
-from stormwatch.hub.silences.silence import Silence, SilenceState, scope_of
+from stormwatch.hub.silences.silence import SilenceState, scope_of
 from stormwatch.hub.store import audit
 from stormwatch.hub.store.silences import ending_after
 from stormwatch.hub.switches.report import switch_report
@@ -30,11 +30,13 @@ def notices(hub: Hub) -> Document:
 
 def maintenance(hub: Hub, rights: OperatorRights) -> Document:
     switches = (hub.switch_manager.scheduled | hub.switch_manager.live).values()
+    scope = asdict(_first_scope(hub, rights))
     return {
-        "silences": _silences(hub, rights, hub.silences.not_ended()),
-        "switches": [switch_report(hub, each) | {"may_change": rights.may(each.scope)} for each in switches],
-        "scope": asdict(Scope()),
-        "offer": {"level": Level.NO_RETRIES.value, "scope": asdict(Scope()), "reason": "", "drill": False},
+        "silences": silence_reports(hub, hub.silences.not_ended()),
+        "switches": [switch_report(hub, each) for each in switches],
+        "scope": scope,
+        "limit": "" if rights.may(Scope()) else f"{rights.limit}.",
+        "offer": {"level": Level.NO_RETRIES.value, "scope": scope, "reason": "", "drill": False},
         "shown_here": ["silences"],
     }
 
@@ -46,10 +48,10 @@ def handling(hub: Hub, rights: OperatorRights, edge: Edge, storm_id: str | None)
     may_handle = rights.may(edge.owner) and (storm is None or storm.is_open)
     scheduled = [each for each in hub.switch_manager.scheduled.values() if each.scope.covers(edge)]
     return {
-        "silences": _silences(hub, rights, [each for each in hub.silences.not_ended() if each.covers(scope)]),
+        "silences": silence_reports(hub, [each for each in hub.silences.not_ended() if each.covers(scope)]),
         "silence_scope": asdict(scope) if may_handle else None,
         "may_acknowledge": may_handle and storm is not None,
-        "scheduled": [switch_report(hub, each) | {"may_change": rights.may(each.scope)} for each in scheduled],
+        "scheduled": [switch_report(hub, each) for each in scheduled],
         "shown_here": ["silences", *([storm.incident_id] if storm and storm.acknowledgement else [])],
     }
 
@@ -71,5 +73,8 @@ def handling_events(hub: Hub, reports: list[Document], start: float, end: float)
     return [(iso_time(at) or "", text) for at, text in events]
 
 
-def _silences(hub: Hub, rights: OperatorRights, silences: list[Silence]) -> list[Document]:
-    return [each | {"may_end": rights.may(Scope(**each["scope"]))} for each in silence_reports(hub, silences)]
+def _first_scope(hub: Hub, rights: OperatorRights) -> Scope:
+    """The scope that the forms start with: everything, or else one of the operator's own services."""
+    services = sorted(hub.monitor.known_services()) if rights.scopes and not rights.may(Scope()) else ()
+    own = (Scope(environment=each.environment, service=each.service) for each in services if rights.may(each))
+    return next(own, Scope())

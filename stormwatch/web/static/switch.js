@@ -45,6 +45,13 @@ function showLines(holder, lines) {
   if (holder.textContent !== paragraphs.map((each) => each.textContent).join("")) holder.replaceChildren(...paragraphs);
 }
 
+// An operator whose scope does not allow the switch sees why, in place of the button.
+function offerButton(refusal) {
+  byId("flip-button").hidden = Boolean(refusal);
+  byId("flip-refusal").hidden = !refusal;
+  byId("flip-refusal").querySelector("span").textContent = refusal;
+}
+
 async function updateForm() {
   const request = readRequest();
   byId("shed-options").hidden = byId("shed-options").disabled = request.level !== "shed";
@@ -56,6 +63,7 @@ async function updateForm() {
     if (!stillAsked()) return;
     showPreview(byId("preview"), preview);
     byId("scope-name").textContent = preview.scope_name;
+    if (byId("flip-button")) offerButton(preview.refusal);
   } catch (error) {
     if (stillAsked()) showLines(byId("preview"), [[`There is no preview. ${error.message}`, "problem"]]);
   }
@@ -107,6 +115,7 @@ async function askToConfirm() {
   } catch (error) {
     return showRefusal(error);
   }
+  if (preview.refusal) return showRefusal({ message: preview.refusal });
   const [word, why] = confirmationWord(request, preview);
   byId("confirm-title").textContent = title;
   byId("confirm-button").textContent = from ? "Schedule it" : "Turn it on";

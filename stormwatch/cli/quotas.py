@@ -18,8 +18,8 @@ _SERVICES_NAMED = 3
 
 def quota_table(quotas: Sequence[Document]) -> Table:
     figures = (Column(name, justify="right", no_wrap=True) for name in ("left", "of", "share\nleft"))
-    columns = (Column("provider", overflow="fold"), "account", "quota", *figures, Column("used by", overflow="fold"))
-    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
+    headings = (Column(name, overflow="fold") for name in ("provider", "account", "quota"))
+    table = Table(*headings, *figures, Column("used by", overflow="fold"), box=box.SIMPLE_HEAD, pad_edge=False)
     for quota in quotas[:QUOTAS_SHOWN]:
         users = ", ".join(f"{each['service']} {percent(each['share'])}" for each in quota["services"][:_SERVICES_NAMED])
         names = (describe(quota["target"], None, quota["model"]), quota["account"] or "unknown", quota["name"])

@@ -187,7 +187,9 @@ def _further_sums(span: Span, shape: _OutboundShape, attempt: Attempt) -> tuple[
     kind = str(span.attributes.get("error.type") or "")[:200]
     name = kind or span.error_text.partition("\n")[0]
     stage = stage_sums(attempt.outcome, name, reply_began=shape.outcome is Outcome.OK)
-    return stage + billing_sums(shape.status, kind, calls_model=bool(attempt.edge.model))
+    # An exported span does not have its parent's model yet, so its path is asked too.
+    calls_model = attempt.edge.model or (attempt.likeness and attempt.likeness.intent is Intent.MODEL_CALL)
+    return stage + billing_sums(shape.status, kind, calls_model=bool(calls_model))
 
 
 def _path_and_query(attributes: Attributes) -> str:

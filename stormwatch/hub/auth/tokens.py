@@ -240,7 +240,9 @@ class TokenStore:
     def _read(self, connection: Connection) -> None:
         rows = connection.execute(select(schema.tokens))
         tokens = [
-            Token(row.id, row.name, Role(row.role), row.created_at, _stored_scope(row.scope), row.expires_at)
+            Token(
+                row.id, _stored_name(row.name), Role(row.role), row.created_at, _stored_scope(row.scope), row.expires_at
+            )
             for row in rows
         ]
         self._tokens = {token.id: token for token in (*tokens, *self._from_environment)}
@@ -291,6 +293,11 @@ class TokenStore:
 
 def _stored_scope(document: object) -> AccessScope:
     return UNLIMITED if document is None else msgspec.convert(document, AccessScope)
+
+
+def _stored_name(name: str) -> str:
+    """The name of a stored token. An old one may have the autopilot's name, and must not pass for it."""
+    return f"{name} (token)" if _as_read(name) == AUTOPILOT else name
 
 
 def _as_read(name: str) -> str:

@@ -216,8 +216,10 @@ def _edge_of(page: Page) -> Edge:
 
 def updated_page(page: Page, cause: PageCause, rules: Rules, now: float) -> Page | None:
     """Return the page with its text written afresh, if there is something new that would change what people do."""
-    is_due = now - max(page.opened_at, page.updated_at) >= _UPDATE_EVERY and page.updates < _MOST_UPDATES
-    if not (is_due and page.facts and set(_facts(cause)).difference(page.facts)):
+    if now - max(page.opened_at, page.updated_at) < _UPDATE_EVERY or not page.facts:
+        return None
+    news = set(_facts(cause)).difference(page.facts)
+    if not any(page.updates < _MOST_UPDATES or fact.startswith("autopilot:") for fact in news):
         return None
     fresh = new_page(cause, rules, now)
     return replace(

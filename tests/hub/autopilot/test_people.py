@@ -8,6 +8,7 @@ import pytest
 from stormwatch.core.storms import DRILL_SITE
 from stormwatch.hub.autopilot import engaging
 from stormwatch.hub.config.file import ConfigError, load_config
+from stormwatch.hub.store import schema
 from tests.support.autopilot import ModelEdge, actions, collapsed, notes, run_until, switches, until_held
 from tests.support.clocked_hub import CHAT, clocked_hub
 from tests.support.paging import ORDERS, receiver, write_config
@@ -221,9 +222,17 @@ def test_a_pause_needs_an_operator_with_no_scope_and_lasts_until_it_is_resumed(h
     run_until(hub, lambda: edge.cut, 5, edge)
 
 
-@pytest.mark.parametrize("name", ["autopilot", "AutoPilot"])
-def test_no_token_can_have_its_name(hub_with, name):
-    assert hub_with().api.post("/api/v1/tokens", json={"name": name, "role": "operator"}).status_code == 400
+def test_no_token_can_pass_for_it(hub_with):
+    hub = hub_with()
+    assert hub.api.post("/api/v1/tokens", json={"name": "AutoPilot", "role": "operator"}).status_code == 400
+    secret = hub.post("/api/v1/tokens", name="old", role="operator")["token"]
+    with hub.hub.database.writing() as connection:
+        connection.execute(schema.tokens.update().where(schema.tokens.c.name == "old").values(name="autopilot"))
+    hub.restart()
+
+    made = hub.client(secret).post("/api/v1/switches", json={"level": "tight", "reason": "test"}).json()
+
+    assert made["actor"] == "autopilot (token)"
 
 
 def test_the_page_goes_out_and_each_action_is_told_with_its_figures(hub_with):

@@ -6,10 +6,11 @@ import json
 import threading
 import time
 from contextlib import contextmanager
+from operator import attrgetter
+from unittest.mock import patch
 from urllib.parse import parse_qsl, urlsplit
 
 import flask
-import oidc_provider_mock
 from joserfc import jwt
 from joserfc.jwk import ECKey, KeySet
 from werkzeug.serving import make_server
@@ -43,10 +44,29 @@ def _serving(app):
         thread.join()
 
 
+@contextmanager
 def real_provider():
-    """The address of a provider that knows one person, `on-call`."""
+    """The address of PyPI's oidc-provider-mock, which knows one person, `on-call`.
+
+    Its last release for Python 3.11 was written for an older Authlib, so this gives it what Authlib's server side has
+    since renamed. The hub uses only the client side.
+    """
+    import oidc_provider_mock
+    from authlib.integrations.flask_oauth2.requests import FlaskOAuth2Request
+    from oidc_provider_mock._app import OpenIDCode
+
+    properties = {name: property(attrgetter(f"payload.{name}")) for name in ("redirect_uri", "data")}
+    signing = {
+        "resolve_client_private_key": lambda self, _: self.get_jwt_config(None)["key"],
+        "get_client_claims": lambda self, client: {"iss": self.get_jwt_config(None)["iss"], "aud": [client.id]},
+    }
     user = oidc_provider_mock.User(sub="on-call", claims=ON_CALL)
-    return _serving(oidc_provider_mock.app(require_nonce=True, user_claims=[user]))
+    with (
+        patch.multiple(FlaskOAuth2Request, create=True, **properties),
+        patch.multiple(OpenIDCode, **signing),
+        _serving(oidc_provider_mock.app(require_nonce=True, user_claims=[user])) as url,
+    ):
+        yield url
 
 
 class ScriptedProvider:

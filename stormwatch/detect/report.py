@@ -146,13 +146,14 @@ def _delivery(delivery: PageDelivery) -> Document:
     }
 
 
-def chain_reports(totals: TrafficTotals, through: Edge | None = None) -> list[Document]:
+def chain_reports(totals: TrafficTotals) -> list[Document]:
     """Return the worst case of each call chain in which anything was retried, worst first."""
-    return [
-        {"environment": path[0].environment, "site": path[0].site, **_chain(layers)}
-        for path, layers in chains.worst_cases(totals)
-        if through is None or through in path
-    ]
+    counted = {edge: running.counters for edge, running in totals.edges.items()}
+    return [chain_report(path, layers) for path, layers in chains.worst_cases(counted, totals.resolver())]
+
+
+def chain_report(path: Sequence[Edge], layers: Sequence[RetryLayer]) -> Document:
+    return {"environment": path[0].environment, "site": path[0].site, **_chain(layers)}
 
 
 def iso_time(seconds: float | None) -> str | None:

@@ -14,7 +14,6 @@ from stormwatch.core.counts import CounterSet
 from stormwatch.core.keys import Edge, Service, describe
 from stormwatch.core.storms import RetryLayer
 from stormwatch.detect.diagnosis.service_resolver import ServiceResolver
-from stormwatch.detect.traffic.totals import TrafficTotals
 
 Chain = tuple[RetryLayer, ...]
 _Path = tuple[Edge, ...]
@@ -82,13 +81,12 @@ def worst_paths(layers: Mapping[Edge, Chain], resolver: ServiceResolver) -> list
     return paths
 
 
-def worst_cases(totals: TrafficTotals) -> list[tuple[_Path, Chain]]:
+def worst_cases(counted: Mapping[Edge, CounterSet], resolver: ServiceResolver) -> list[tuple[_Path, Chain]]:
     """Return the worst paths in all of the traffic, each with its chain."""
-    if not any(running.counters[sums.RETRIES] for running in totals.edges.values()):
+    if not any(counters[sums.RETRIES] for counters in counted.values()):
         return []
-    layers = {edge: layers_of(edge, running.counters) for edge, running in totals.edges.items()}
-    hosts = {edge.owner: () for edge in layers} | {owner: tuple(each.hosts) for owner, each in totals.services.items()}
-    return [(path, along(path, layers)) for path in worst_paths(layers, ServiceResolver(hosts))]
+    layers = {edge: layers_of(edge, counters) for edge, counters in counted.items()}
+    return [(path, along(path, layers)) for path in worst_paths(layers, resolver)]
 
 
 def along(path: _Path, layers: Mapping[Edge, Chain]) -> Chain:
@@ -121,6 +119,8 @@ def in_words(chain: Sequence[RetryLayer]) -> str:
 
 def most_attempts(counters: CounterSet, retries: sums.Histogram) -> int:
     """Return the most attempts that one call made. For a wide bucket, use the fewest that it can stand for."""
+    if counters.sums.keys().isdisjoint(retries.names):
+        return 1
     buckets = zip(retries.names, (0, *retries.bounds), strict=True)
     # A bucket starts one retry above the bound before it, and the first attempt adds one more.
     return max((int(below) + 2 for bucket, below in buckets if bucket in counters.sums), default=1)

@@ -11,7 +11,7 @@ from stormwatch.core.counts import CounterSet, Row, Source
 from stormwatch.core.keys import OTHER, Edge, Fanout, Route, Service
 from stormwatch.core.name_limiter import Name
 from stormwatch.core.notes import HIDE_RETRIES
-from stormwatch.detect.diagnosis.service_resolver import MAX_HOSTS
+from stormwatch.detect.diagnosis.service_resolver import MAX_HOSTS, ServiceResolver
 from stormwatch.detect.quotas.tracker import QuotaTracker
 
 _UNCONFIRMED_SECONDS = 900
@@ -127,6 +127,10 @@ class TrafficTotals:
         if counters[sums.HTTP_429]:
             has_room = model in self.expired_429s or len(self.expired_429s) < _MAX_EXPIRED_MODELS
             self.expired_429s[model if has_room else OTHER] += round(counters[sums.HTTP_429])
+
+    def resolver(self) -> ServiceResolver:
+        hosts = {owner: tuple(each.hosts) for owner, each in self.services.items()}
+        return ServiceResolver({edge.owner: () for edge in self.edges} | hosts)
 
     def requests(self, service: Service) -> CounterSet:
         """Return the sums of the requests that a service has received."""

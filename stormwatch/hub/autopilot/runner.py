@@ -3,11 +3,10 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
 from math import ceil
 
 from stormwatch.core.keys import Edge
-from stormwatch.core.policy import ANY, MAX_SWITCHES, Scope
+from stormwatch.core.policy import MAX_SWITCHES, Scope
 from stormwatch.core.storms import AutopilotNote, Storm
 from stormwatch.hub.autopilot import engaging
 from stormwatch.hub.autopilot.config import AutopilotConfig, AutopilotMode
@@ -109,7 +108,7 @@ class Autopilot:
         return critical[self._ticks % turns :: turns] if critical else []
 
     def _situation(self, storms: Sequence[Storm], live: Mapping[str, Switch]) -> Situation:
-        now, known_edges = self._clock(), cache(self._monitor.known_edges)
+        now = self._clock()
         return Situation(
             now=now,
             config=self.config,
@@ -121,9 +120,7 @@ class Autopilot:
             load_under=self._switch_manager.load_under,
             usual_load=self._switch_manager.usual_load,
             delay=self._delay,
-            edges_in=lambda scope: [
-                edge for edge in known_edges() if scope.service in (ANY, edge.service) and scope.covers(edge)
-            ],
+            edges_in=self._monitor.edges_in,
             reaches=self._switch_manager.reaches,
             held_back=self._switch_manager.held_back,
             is_silenced=self._is_edge_silenced,

@@ -69,7 +69,7 @@ def collect(hub: Hub, scrape: Scrape) -> None:
         with monitor.lock:
             readings |= {edge: _read(hub, edge) for edge in edges[start : start + _EDGES_PER_LOCK] if edge in known}
     _services(hub, scrape)
-    _edges(scrape, readings, TrafficTotals(monitor.recent_rows(_WINDOW_SECONDS)))
+    _edges(scrape, readings, TrafficTotals(monitor.recent_rows_of(readings, _WINDOW_SECONDS)))
     text = f"Edges that these metrics leave out, because only the busiest {MAX_LISTED} are listed."
     scrape.family("unlisted_edges", text).add({}, unlisted)
 

@@ -4,11 +4,10 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import JSONResponse
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from stormwatch.detect.report import storm_report
 from stormwatch.hub.metrics import costs, health, quotas, state, traffic
-from stormwatch.hub.metrics.families import Scrape
+from stormwatch.hub.metrics.families import CONTENT_TYPE, Scrape
 from stormwatch.hub.routes.common import TheHub, TheStorm
 from stormwatch.hub.store.documents import stored_storms
 from stormwatch.hub.views.blind_spots import blind_spots
@@ -46,4 +45,4 @@ def metrics(hub: TheHub) -> Response:
     scrape = Scrape(hub.settings.config.labels)
     for part in (traffic, quotas, costs, state, health):
         part.collect(hub, scrape)
-    return Response(generate_latest(scrape), media_type=CONTENT_TYPE_LATEST)
+    return Response(scrape.encoded(), media_type=CONTENT_TYPE)

@@ -1,5 +1,6 @@
 """Describes silences for the API, the CLI and the UI. Scripts read these keys, so never rename one."""
 
+from collections.abc import Collection
 from dataclasses import asdict
 
 from stormwatch.core.keys import Edge
@@ -20,7 +21,7 @@ def silence_reports(hub: Hub, silences: list[Silence]) -> list[Document]:
     return [_report(each, now, edges, storms) for each in sorted(silences, key=lambda each: (-each.starts_at, each.id))]
 
 
-def _report(silence: Silence, now: float, edges: set[Edge], storms: dict[str, Scope]) -> Document:
+def _report(silence: Silence, now: float, edges: Collection[Edge], storms: dict[str, Scope]) -> Document:
     state = silence.state(now)
     is_over = state is SilenceState.ENDED
     return {
@@ -40,5 +41,5 @@ def _report(silence: Silence, now: float, edges: set[Edge], storms: dict[str, Sc
     }
 
 
-def _matches_any(scope: Scope, edges: set[Edge]) -> bool:
+def _matches_any(scope: Scope, edges: Collection[Edge]) -> bool:
     return scope == Scope() or any(map(scope.covers, edges))

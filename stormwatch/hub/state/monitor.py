@@ -1,8 +1,9 @@
 """Holds the hub's view of the fleet. Counts come in, and once a second the detector looks for storms in them."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence, Set
 from dataclasses import replace
+from typing import TypeVar
 
 from stormwatch.core.counts import Row
 from stormwatch.core.keys import OTHER, Edge, Route, Service
@@ -28,6 +29,7 @@ from stormwatch.hub.state.names import HubLimiter
 from stormwatch.hub.state.pace import ReportingPace
 from stormwatch.hub.state.prices import PriceList
 from stormwatch.hub.state.recent import EVERYWHERE, RecentCounts
+from stormwatch.hub.state.shared_results import SharedResults
 from stormwatch.hub.state.spending import WastedDollars
 from stormwatch.hub.store import journal
 from stormwatch.hub.store.baselines import load_baselines, pack_baselines, replace_baselines
@@ -44,6 +46,7 @@ _ENDED_STORMS_SHOWN = 200
 _ROWS_RESTORED = 300_000
 _ROWS_PER_LOCK = 2000
 _AHEAD_SECONDS = 3  # A row dated further ahead than this was taken before the clock was set back.
+_T = TypeVar("_T")
 
 
 class Monitor:
@@ -64,6 +67,7 @@ class Monitor:
         self.waste = WasteLedger(self.prices.price_of)
         self.wasted_dollars = WastedDollars(self.waste)
         self.health_baseline = HealthBaseline()
+        self.shared_results = SharedResults(clock)
         self.heard_at: float | None = None  # When counts last arrived.
         self.storms: dict[str, Storm] = {}  # The open storms, and those that have ended since the hub started.
         self.annotate: Callable[[Storm], None] = lambda storm: None  # It fills in a silence and an acknowledgement.
@@ -250,6 +254,12 @@ class Monitor:
         with self.lock:
             return self.recent.rows(self._clock(), seconds, scope)
 
+    def recent_rows_of(self, edges: Collection[Edge], seconds: int) -> list[Row]:
+        """The same for these edges, and for the routes of their services."""
+        with self.lock:
+            routes = self.recent.routes_of({edge.owner for edge in edges})
+            return self.recent.rows_of([*edges, *routes], self._clock(), seconds)
+
     def open_storms(self) -> list[Storm]:
         with self.lock:
             return [storm for storm in self.storms.values() if storm.is_open]
@@ -260,9 +270,14 @@ class Monitor:
     def known_edges(self) -> Set[Edge]:
         return self._edge_index().edges
 
-    def edges_in(self, scope: Scope) -> list[Edge]:
+    def edges_in(self, scope: Scope) -> Sequence[Edge]:
         """The known edges that a scope covers."""
         return self._edge_index().within(scope)
+
+    def for_viewers(self, name: Hashable, work: Callable[[], _T], scope: Scope = EVERYWHERE) -> _T:
+        """The result of work on every edge in a scope. If there are thousands, it may be some seconds old."""
+        edges = self.totals.edges if scope == EVERYWHERE else self.edges_in(scope)
+        return self.shared_results.get(name, len(edges), work)
 
     def known_services(self) -> set[Service]:
         with self.lock:
@@ -270,8 +285,7 @@ class Monitor:
 
     def resolver(self) -> ServiceResolver:
         with self.lock:
-            hosts = {owner: tuple(each.hosts) for owner, each in self.totals.services.items()}
-            return ServiceResolver({edge.owner: () for edge in self.totals.edges} | hosts)
+            return self.totals.resolver()
 
     def activity(self, edge: Edge) -> float:
         """A score of how busy and troubled an edge has been recently, for ranking edges. The caller holds `lock`."""

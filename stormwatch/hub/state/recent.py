@@ -62,6 +62,9 @@ class RecentCounts:
     def services(self) -> Collection[Service]:
         return self._by_service.keys()
 
+    def routes_of(self, services: Iterable[Service]) -> list[Route]:
+        return [key for service in services for key in self._by_service.get(service, ()) if isinstance(key, Route)]
+
     def add(self, rows: Iterable[Row], now: float) -> None:
         oldest = now - LONGEST_WINDOW - delays.LONGEST_WAIT - 1
         # Rows that cover the same seconds are added together.
@@ -102,7 +105,7 @@ class RecentCounts:
         for slot, second in enumerate(self._slot_seconds):
             if second > now - _SECONDS:
                 is_known |= self._known[slot]
-        is_active = is_known.any(axis=1).tolist()
+        is_active = np.any(is_known, axis=1)
         kept = {key: index for key, index in self._indexes.items() if is_active[index]}
         if len(kept) * _GROWTH < len(self._indexes):
             self._reallocate(list(kept.values()), len(kept), self._amounts.shape[2])

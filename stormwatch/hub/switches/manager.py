@@ -43,6 +43,7 @@ _DOUBLE_CLICK_SECONDS = 10
 _SHORT_WINDOW = 10
 _LONG_WINDOW = 20
 _ENOUGH_CALLS = 50
+_EDGES_JUDGED_A_SECOND = 3000
 _MANY_REFUSED = 0.1
 _FEW_REFUSED = 2
 _CLOCK_TOLERANCE = 2.0  # A smaller difference is ignored, because each hub measures a step of the clock for itself.
@@ -66,6 +67,7 @@ class SwitchManager:
         self._monitor = monitor
         self._senders = senders
         self._clock = clock
+        self._ticks = 0
         self._lock = threading.Lock()
         self._publishing = threading.RLock()  # Unlike `_lock`, this lock is never held while waiting for the database.
         self.on_new_policy: Callable[[], None] = lambda: None
@@ -183,7 +185,7 @@ class SwitchManager:
         """The traffic to compare a new switch with. It leaves out the time before an earlier switch took effect."""
         now = self._clock()
         recent = [each for each in self.live.values() if now - each.created_at < _LONG_WINDOW + overlaps.SETTLED_AFTER]
-        known = (self._monitor.known_edges(), self._monitor.known_services()) if recent else ((), ())
+        known = self._monitor.edges_in, self._monitor.known_services()
         footprint = overlaps.Footprint(scope, *known)
         ages = [now - each.created_at for each in recent if footprint.meets(overlaps.Footprint(each.scope, *known))]
         settled = [int(age) - verdicts.DRAIN_SECONDS for age in ages if age >= overlaps.SETTLED_AFTER]
@@ -313,6 +315,7 @@ class SwitchManager:
 
     def tick(self) -> None:
         """Make the changes that come with time: starts, releases, expiries and verdicts. Only the leader calls this."""
+        self._ticks += 1
         if any(self.live.get(switch.id, switch).created_at != switch.created_at for switch in self._stored):
             with self._changing() as connection:  # The clock was stepped, so the corrected times must be stored.
                 stored_switches.save(connection, *self.live.values())
@@ -320,13 +323,15 @@ class SwitchManager:
             if self._clock() >= (switch.starts_at or 0):
                 self._start(switch.id, switch.scope)
         if live := self.live:
-            known = self._monitor.known_edges(), self._monitor.known_services()
+            known = self._monitor.edges_in, self._monitor.known_services()
             for switch_id, overlap in overlaps.updated(live.values(), *known, self._clock()).items():
                 self._advance(live[switch_id], overlap)
 
     def _advance(self, before: Switch, overlap: SwitchOverlap) -> None:
         switch = ramp.advanced(replace(before, overlap=overlap), self._clock(), partial(self.load_under, before))
-        verdict = self.verdict(switch)
+        # Judging thousands of edges takes long, so a switch that covers so many is not judged in every second.
+        every = 1 + len(self._monitor.edges_in(switch.scope)) // _EDGES_JUDGED_A_SECOND
+        verdict = self.verdict(switch) if self._ticks % every == 0 else None
         if verdict and verdict.code != (switch.verdict and switch.verdict.code):
             switch = replace(switch, verdict=verdict)
         if switch == before:

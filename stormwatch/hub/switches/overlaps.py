@@ -3,7 +3,7 @@
 A verdict compares now with before, which is fair only while the other switches on its targets stay as they were.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
 from stormwatch.core.keys import Edge, Service
@@ -14,15 +14,17 @@ from stormwatch.hub.switches.verdicts import DRAIN_SECONDS
 FEWEST_SECONDS_BEFORE = 5
 SETTLED_AFTER = DRAIN_SECONDS + FEWEST_SECONDS_BEFORE  # Switches set closer together than this are judged together.
 
+EdgesIn = Callable[[Scope], Iterable[Edge]]
+
 
 class Footprint:
     """The known traffic that a scope covers, and the targets that this traffic goes to."""
 
-    def __init__(self, scope: Scope, edges: Iterable[Edge], services: Iterable[Service]) -> None:
+    def __init__(self, scope: Scope, edges_in: EdgesIn, services: Iterable[Service]) -> None:
         self._scope = scope
         # The target of the requests on a route is the service itself.
-        known = (Edge(*each, each.service) for each in services) if scope.gateway_only else edges
-        self._edges = {edge for edge in known if scope.covers(edge)}
+        own = filter(scope.covers, (Edge(*each, each.service) for each in services))
+        self._edges = set(own if scope.gateway_only else edges_in(scope))
         self._targets = {(edge.environment, edge.site, edge.target) for edge in self._edges}
 
     def meets(self, other: "Footprint") -> bool:
@@ -37,12 +39,12 @@ class Footprint:
 
 
 def updated(
-    switches: Collection[Switch], edges: Collection[Edge], services: Collection[Service], now: float
+    switches: Collection[Switch], edges_in: EdgesIn, services: Collection[Service], now: float
 ) -> dict[str, SwitchOverlap]:
     """For each live switch, how the other live switches bear on its verdict now."""
     if len(switches) == 1:
         return {switch.id: _updated(switch, [], "", now) for switch in switches}
-    footprints = {switch.id: Footprint(switch.scope, edges, services) for switch in switches}
+    footprints = {switch.id: Footprint(switch.scope, edges_in, services) for switch in switches}
 
     def outranks(one: Switch, other: Switch) -> bool:
         return _rank(one) > _rank(other) and footprints[one.id].includes(footprints[other.id])

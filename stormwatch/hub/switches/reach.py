@@ -32,7 +32,12 @@ class EnforcerSummary:
 
 
 def count_enforcers(
-    scope: Scope, level: Level, version: str, present: Iterable[SenderStatus], edges: set[Edge], switch_id: str = ""
+    scope: Scope,
+    level: Level,
+    version: str,
+    present: Iterable[SenderStatus],
+    edges: Collection[Edge],
+    switch_id: str = "",
 ) -> EnforcerSummary:
     """Count the processes that enforce a switch. `version` is the current policy's. A preview has no `switch_id`."""
     if is_overflow(scope, edges):
@@ -86,7 +91,8 @@ def is_overflow(scope: Scope, edges: Iterable[Edge]) -> bool:
 
 def enforcers_in_scope(scope: Scope, present: Iterable[SenderStatus], edges: Collection[Edge]) -> list[SenderStatus]:
     """The connected agents, proxies and gateways that a switch with this scope would apply to."""
-    calling = {edge.owner for edge in edges if scope.covers(edge)}
+    names_an_edge = (scope.target, scope.model) != (ANY, ANY)
+    calling = {edge.owner for edge in edges if scope.covers(edge)} if names_an_edge else set()
     return [status for status in present if _is_in_scope(scope, status, calling)]
 
 
@@ -129,8 +135,7 @@ def _is_in_scope(scope: Scope, status: SenderStatus, calling: Collection[Service
     if scope.gateway_only:
         return sender.kind == "gateway"
     # A scope that names only a target applies to the whole fleet, but only the services that call it are counted.
-    names_an_edge = (scope.target, scope.model) != (ANY, ANY)
-    if scope.service != ANY or not names_an_edge or not calling:
+    if scope.service != ANY or not calling:
         return True
     return sender.owner in calling or sender.service == ANY
 

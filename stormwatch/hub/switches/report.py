@@ -1,7 +1,9 @@
 """Describes switches and previews for the API, the CLI and the UI. Scripts read these keys, so never rename one."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import asdict, replace
+from functools import partial
 
 from stormwatch.core.keys import Edge, Route
 from stormwatch.core.phrases import edge_name, percent
@@ -16,15 +18,15 @@ from stormwatch.hub.switches.changes import change_sentence
 from stormwatch.hub.switches.coverage import EdgeCoverage
 from stormwatch.hub.switches.load import ScopeLoad
 from stormwatch.hub.switches.preview import Preview, preview
-from stormwatch.hub.switches.switch import Switch, SwitchChange, SwitchRequest, SwitchState
+from stormwatch.hub.switches.switch import Switch, SwitchChange, SwitchRequest, SwitchState, SwitchVerdict
 
 _NOW_SECONDS = 5
 _REACH_SECONDS = 20
 
 
 def preview_report(hub: Hub, request: SwitchRequest) -> Document:
-    edges = hub.monitor.known_edges()
     scope, manager = request.scope, hub.switch_manager
+    edges = hub.monitor.edges_in(scope)
     load = manager.present_load(scope)
     rows = hub.monitor.recent_rows(load.seconds, Scope(scope.environment, scope.site, target=scope.target))
     predicted = preview(request, load, rows, manager.coverage(), hub.monitor.resolver())
@@ -46,7 +48,7 @@ def preview_report(hub: Hub, request: SwitchRequest) -> Document:
         "scope": asdict(request.scope),
         "scope_name": scope_name(asdict(request.scope)),
         "fleet_wide": request.scope.service == request.scope.target == request.scope.model == ANY,
-        "edges": sum(map(request.scope.covers, edges)),
+        "edges": len(edges),
         "environments": reach.environments(request.scope, edges, hub.monitor.known_services()),
         "enforcers": _enforcers(hub, scope, request.level, edges, beyond),
         "warnings": warnings,
@@ -55,7 +57,9 @@ def preview_report(hub: Hub, request: SwitchRequest) -> Document:
 
 def switch_report(hub: Hub, switch: Switch) -> Document:
     now, ended = hub.clock(), switch.state is SwitchState.ENDED
-    edges, beyond = hub.monitor.known_edges(), {} if ended else _beyond_reach(hub, switch.scope, switch.level)
+    edges = hub.monitor.edges_in(switch.scope)
+    # The key has every field, so that a change to the switch is never hidden by figures that viewers share.
+    beyond, verdict, load = hub.monitor.for_viewers(repr(switch), partial(_measured, hub, switch), switch.scope)
     is_idle, starts_at = ended or not switch.has_started, switch.starts_at or switch.created_at
     return {
         "id": switch.id,
@@ -77,10 +81,10 @@ def switch_report(hub: Hub, switch: Switch) -> Document:
         "released": 1.0 if ended else switch.rule.released(now),
         "note": switch.note,
         "last_change": _change_report(switch.last_change) if switch.last_change else None,
-        "verdict": asdict(verdict) if (verdict := hub.switch_manager.verdict(switch)) else None,
+        "verdict": asdict(verdict) if verdict else None,
         "enforcers": None if is_idle else _enforcers(hub, switch.scope, switch.level, edges, beyond, switch.id),
         "before": _load_report(switch.before),
-        "now": None if is_idle else _load_report(hub.switch_manager.load_under(switch, _NOW_SECONDS)),
+        "now": None if is_idle else _load_report(load),
         "warnings": [] if ended else _warnings(hub, switch.scope, switch.level, edges, beyond, switch.id),
     }
 
@@ -91,12 +95,21 @@ def entry_report(entry_id: int, entry: AuditEntry) -> Document:
     return {"id": entry_id, **entry._asdict(), "at": iso_time(entry.at), "detail": detail}
 
 
+def _measured(hub: Hub, switch: Switch) -> tuple[dict[Edge, EdgeCoverage], SwitchVerdict | None, ScopeLoad]:
+    """The edges that a switch does not fully reach, its verdict, and the traffic in its scope now."""
+    manager = hub.switch_manager
+    if switch.state is SwitchState.ENDED:
+        return {}, manager.verdict(switch), ScopeLoad()
+    beyond = _beyond_reach(hub, switch.scope, switch.level)
+    return beyond, manager.verdict(switch), manager.load_under(switch, _NOW_SECONDS)
+
+
 def _change_report(change: SwitchChange) -> Document:
     return asdict(change) | {"at": iso_time(change.at), "text": change_sentence(change)}
 
 
 def _enforcers(
-    hub: Hub, scope: Scope, level: Level, edges: set[Edge], beyond: dict[Edge, EdgeCoverage], switch_id: str = ""
+    hub: Hub, scope: Scope, level: Level, edges: Sequence[Edge], beyond: dict[Edge, EdgeCoverage], switch_id: str = ""
 ) -> Document:
     version = hub.switch_manager.policy.version
     summary = reach.count_enforcers(scope, level, version, hub.senders.here(), edges, switch_id)
@@ -114,7 +127,7 @@ def _already_on(other: Switch, request: SwitchRequest) -> str:
     return f"{other.actor} already has {other.level} on here (switch {other.id}); the strictest wins."
 
 
-def _overlap(one: Scope, other: Scope, edges: set[Edge]) -> bool:
+def _overlap(one: Scope, other: Scope, edges: Sequence[Edge]) -> bool:
     """Whether two scopes cover some of the same known traffic."""
     pairs = ((one.route, other.route), (one.client, other.client))
     if any(ANY not in pair and pair[0] != pair[1] for pair in pairs):
@@ -123,7 +136,7 @@ def _overlap(one: Scope, other: Scope, edges: set[Edge]) -> bool:
 
 
 def _warnings(
-    hub: Hub, scope: Scope, level: Level, edges: set[Edge], beyond: dict[Edge, EdgeCoverage], switch_id: str = ""
+    hub: Hub, scope: Scope, level: Level, edges: Sequence[Edge], beyond: dict[Edge, EdgeCoverage], switch_id: str = ""
 ) -> list[str]:
     """The reasons for which a switch may do less than the operator expects."""
     in_scope = reach.enforcers_in_scope(scope, hub.senders.here(), edges)
@@ -132,7 +145,7 @@ def _warnings(
         rows = hub.monitor.recent_rows(LONGEST_WINDOW)
         warning = reach.why_nothing_matches(scope, {row.key for row in rows if isinstance(row.key, Route)})
     else:
-        warning = reach.why_nothing_matches(scope, edges)
+        warning = reach.why_nothing_matches(scope, edges or hub.monitor.known_edges())
     return ([warning] if warning else _reach_warnings(beyond)) + reach.gateway_warnings(
         scope, level, gateways, switch_id
     )

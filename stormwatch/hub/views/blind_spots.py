@@ -27,9 +27,13 @@ def blind_spots(hub: Hub) -> list[Document]:
     now = hub.clock()
     stopped = list(_stopped(hub, now))
     named = {service_of(spot) for spot in stopped}
-    with hub.monitor.lock:
-        hidden = [spot for spot in _hidden_retries(hub.monitor, now) if service_of(spot) not in named]
-    return stopped + list(_unread(hub)) + hidden
+
+    def hidden_retries() -> list[Document]:
+        with hub.monitor.lock:
+            return list(_hidden_retries(hub.monitor, now))
+
+    hidden = hub.monitor.for_viewers("hidden retries", hidden_retries)
+    return stopped + list(_unread(hub)) + [spot for spot in hidden if service_of(spot) not in named]
 
 
 def service_of(document: Document) -> Service:

@@ -9,7 +9,8 @@ from stormwatch.core.keys import NO_ROUTE, Edge
 from stormwatch.core.notes import NoteCode
 from stormwatch.core.phrases import percent, times
 from stormwatch.core.policy import Level, Scope
-from stormwatch.detect.report import Document, chain_reports, edge_report, storm_report
+from stormwatch.detect.diagnosis import chains
+from stormwatch.detect.report import Document, chain_report, edge_report, storm_report
 from stormwatch.detect.traffic.totals import TrafficTotals, share_of
 from stormwatch.hub.hub import Hub
 from stormwatch.hub.store.documents import stored_storms
@@ -21,6 +22,7 @@ from stormwatch.web.charts import ChartMarker
 from stormwatch.web.course import StormCourse, course_of
 from stormwatch.web.storm_view import edge_of, figures, storm_marks, storm_span
 
+_CHAINS_DESCRIBED = 5
 RANGES = {"10m": 600, "1h": 3600, "6h": 6 * 3600}
 _FAILURE_CLASSES = {
     sums.HTTP_429: "with 429",
@@ -59,7 +61,6 @@ def edge_page(hub: Hub, edge: Edge, storm: Document | None, asked_range: str) ->
         expected = hub.monitor.detector.expected_ratio(edge)
         undecided = hub.monitor.detector.undecided(edge)
         totals = edge_report(hub.monitor.totals, edge, expected) if edge in hub.monitor.totals.edges else None
-        chains = [] if storm else chain_reports(hub.monitor.totals, through=edge)
     recent = TrafficTotals(row for row in rows if row.key.owner == edge.owner)
     current = edge_report(recent, edge, expected, undecided) if edge in recent.edges else None
     incident = incident_view(hub, edge, storm)
@@ -78,10 +79,26 @@ def edge_page(hub: Hub, edge: Edge, storm: Document | None, asked_range: str) ->
         "ranges": ranges,
         "range": chosen,
         **incident,
-        "chains": chains,
+        "chains": [] if storm else retry_chains(hub, through=edge),
         "quota_view": quota_view(hub, edge),
         "trace_url": hub.settings.config.trace_url,
     }
+
+
+def retry_chains(hub: Hub, through: Edge | None = None) -> list[Document]:
+    """Return the worst case of each call chain in which anything was retried, or of those through one edge.
+
+    A page describes only the first few and counts the rest, so those are left empty.
+    """
+    monitor = hub.monitor
+
+    def worst_cases() -> list[tuple[tuple[Edge, ...], chains.Chain]]:
+        with monitor.lock:
+            counted = {edge: CounterSet(running.counters.sums.copy()) for edge, running in monitor.totals.edges.items()}
+        return chains.worst_cases(counted, monitor.resolver())
+
+    found = [case for case in monitor.for_viewers("chains", worst_cases) if through is None or through in case[0]]
+    return [chain_report(*case) if place < _CHAINS_DESCRIBED else {} for place, case in enumerate(found)]
 
 
 def draw(hub: Hub, edge: Edge, start: int, end: int, related: Iterable[Edge] = ()) -> Document:

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from stormwatch.core.phrases import edge_name
-from stormwatch.detect.report import Document, chain_reports
+from stormwatch.detect.report import Document
 from stormwatch.hub.hub import Hub
 from stormwatch.hub.switches.report import switch_report
 from stormwatch.hub.views.blind_spots import blind_spots
-from stormwatch.hub.views.edge import complete_until, draw
+from stormwatch.hub.views.edge import complete_until, draw, retry_chains
 from stormwatch.hub.views.fleet import FleetSnapshot, worst_first
 from stormwatch.hub.views.quotas import quota_view
-from stormwatch.hub.views.search import page_of, search
+from stormwatch.hub.views.search import ListPage, page_of, search
 from stormwatch.hub.views.standing import SECONDS, fleet_standing
 from stormwatch.web.storm_view import edge_of
 
@@ -55,23 +55,18 @@ class ListChoice(NamedTuple):
 
 
 def overview(hub: Hub, fleet: FleetSnapshot, asked: ListChoice) -> Document:
-    with hub.monitor.lock:
-        storms = worst_first(hub.monitor.open_storm_reports())
-        chains = chain_reports(hub.monitor.totals)
+    storms = worst_first(hub.monitor.open_storm_reports())
     switches = [switch_report(hub, switch) for switch in hub.switch_manager.live.values()]
     scheduled = [switch_report(hub, switch) for switch in hub.switch_manager.scheduled.values()]
     spots = blind_spots(hub)
     standing = fleet_standing(hub, storms, spots)
-    rows = [row for row in fleet.edges if asked.model in ("", row["model"])]
-    if asked.state in _STATES:
-        rows = list(filter(_STATES[asked.state][1], rows))
-    charted = next(iter(storms or fleet.edges), None)
+    charted = storms[0] if storms else next(map(fleet.row, fleet.edges), None)
     return {
         "look": standing.look,
         "sentence": standing.headline,
         "detail": standing.detail + (f" Kill switches on: {len(switches)}." if switches else ""),
         "spots": spots,
-        "chains": chains,
+        "chains": retry_chains(hub),
         "quota_view": quota_view(hub),
         "known": hub.monitor.heard_at is not None or bool(storms),
         "storms": storms[:_STORMS_SHOWN],
@@ -82,7 +77,7 @@ def overview(hub: Hub, fleet: FleetSnapshot, asked: ListChoice) -> Document:
         "charts": charted and _charts(hub, charted),
         "models": fleet.models[:_MODELS_SHOWN],
         "all_models": len(fleet.models),
-        "page": page_of(_sorted(search(rows, asked.query), asked.sort, _SORTS, edge_name), asked.page),
+        "page": _table(fleet, asked),
         "sorts": _SORTS | _BY_NAME,
         "states": {state: label for state, (label, _) in _STATES.items()},
         "seconds": SECONDS,
@@ -95,6 +90,18 @@ def models(fleet: FleetSnapshot, asked: ListChoice) -> Document:
 
     found = _sorted(search(fleet.models, asked.query, name), asked.sort, _MODEL_SORTS, name)
     return {"page": page_of(found, asked.page), "sorts": _MODEL_SORTS | _BY_NAME, "seconds": SECONDS}
+
+
+def _table(fleet: FleetSnapshot, asked: ListChoice) -> ListPage[Document]:
+    edges = [edge for edge in fleet.edges if edge.model == asked.model] if asked.model else fleet.edges
+    if asked.query:
+        edges = search(edges, asked.query, fleet.names.__getitem__)
+    if asked.state in _STATES:
+        edges = [edge for edge in edges if _STATES[asked.state][1](fleet.row(edge))]
+    if asked.sort in _SORTS | _BY_NAME:
+        return page_of(_sorted(list(map(fleet.row, edges)), asked.sort, _SORTS, edge_name), asked.page)
+    page = page_of(edges, asked.page)
+    return ListPage(list(map(fleet.row, page.rows)), page.number, page.pages, page.first, page.total)
 
 
 def _charts(hub: Hub, charted: Document) -> Document:

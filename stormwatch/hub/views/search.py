@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from stormwatch.core.phrases import edge_name
 from stormwatch.detect.report import Document
@@ -12,10 +12,10 @@ _MOST_SCANNED = 2000
 _T = TypeVar("_T")
 
 
-class ListPage(NamedTuple):
+class ListPage(NamedTuple, Generic[_T]):
     """One page of a list. Pages and rows are numbered from 1."""
 
-    rows: list[Document]
+    rows: list[_T]
     number: int
     pages: int
     first: int
@@ -29,14 +29,15 @@ class ScannedPage(NamedTuple):
     older: int | None
 
 
-def search(documents: list[Document], query: str, shown: Callable[[Document], str] = edge_name) -> list[Document]:
+def search(documents: list[_T], query: str, shown: Callable[[Any], str] = edge_name) -> list[_T]:
     """Return the documents whose shown text contains every word of the query.
 
     Those that have each as a whole word come first, so that `api-1` is not lost among `api-10` to `api-199`.
     """
-    words = _words(query)
-    found = [each for each in documents if matches(shown(each), query)] if words else documents
-    return sorted(found, key=lambda each: not set(words) <= set(_words(shown(each)))) if words else found
+    if not (words := set(_words(query))):
+        return documents
+    found = [each for each in documents if all(map(shown(each).casefold().__contains__, words))]
+    return sorted(found, key=lambda each: not words.issubset(_words(shown(each))))
 
 
 def matches(text: str, query: str) -> bool:
@@ -44,7 +45,7 @@ def matches(text: str, query: str) -> bool:
     return all(word in text for word in _words(query))
 
 
-def page_of(documents: list[Document], number: int) -> ListPage:
+def page_of(documents: list[_T], number: int) -> ListPage[_T]:
     """Return the page with this number, or the last one if the list has become shorter."""
     pages = max(math.ceil(len(documents) / PAGE_SIZE), 1)
     number = min(number, pages)

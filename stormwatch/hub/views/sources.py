@@ -1,15 +1,18 @@
 """Gathers the sources page: which processes send counts, and whether each can apply a switch."""
 
-from dataclasses import asdict
+from dataclasses import fields
 
 from stormwatch.core.phrases import edge_name, plural
 from stormwatch.core.policy import Level, Mode
+from stormwatch.core.wire import Sender
 from stormwatch.detect.report import Document
 from stormwatch.hub.hub import Hub
 from stormwatch.hub.ingest.senders import SILENT_SECONDS, SenderStatus
 from stormwatch.hub.switches.reach import ENFORCING_KINDS
 from stormwatch.hub.views.blind_spots import blind_spots, reading_trouble
 from stormwatch.hub.views.search import page_of, search
+
+_SENDER_FIELDS = [part.name for part in fields(Sender)]
 
 
 def sources(hub: Hub, query: str, page: int) -> Document:
@@ -40,7 +43,7 @@ def _sender(status: SenderStatus, version: str, now: float) -> Document:
     elif here and (trouble := reading_trouble(status)):
         fault, problems = "Not reading", [trouble, *problems]
     entry = _entry(now - status.heard_at, here, enforces, reach)
-    return asdict(sender) | entry | {"problems": problems, "fault": fault}
+    return {name: getattr(sender, name) for name in _SENDER_FIELDS} | entry | {"problems": problems, "fault": fault}
 
 
 def _reach(status: SenderStatus, version: str) -> tuple[bool, str]:

@@ -130,17 +130,18 @@ def _switch_warnings() -> list[Rule]:
 
 def _quota_warnings() -> list[Rule]:
     """The hub has already waited for a quota to stay low, so these do not wait again."""
+    not_silenced = "\nunless on (environment, site, service_name) stormwatch_service_silenced"
     return [
         _warning(
             "StormwatchQuotaLow",
-            _once("stormwatch_quota_remaining_ratio and stormwatch_quota_low == 1"),
+            _once("stormwatch_quota_remaining_ratio and stormwatch_quota_low == 1") + not_silenced,
             "0s",
             EDGE + ": the quota {{ $labels.quota }} is running low, with {{ humanizePercentage $value }} left",
             "Calls will get 429 if it runs out. Open the hub to see which services use it.",
         ),
         _warning(
             "StormwatchBilling",
-            _once("stormwatch_billing_refused") + " == 1",
+            _once("stormwatch_billing_refused") + not_silenced,
             "0s",
             EDGE + ": the provider answers with {{ $labels.code }}",
             "Retrying cannot help; this is billing. Add credit or raise the spending limit.",

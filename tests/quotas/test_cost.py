@@ -5,9 +5,11 @@ from genai_prices import Usage, calc_price
 
 from stormwatch.core import sums
 from stormwatch.detect.costs.report import incident_cost
+from stormwatch.detect.costs.usage import usual_call
 from stormwatch.detect.replay import Replay
 from stormwatch.detect.report import storm_report
 from stormwatch.detect.tuning import Tuning
+from tests.proxy.test_in_the_hub import proxied, spans
 from tests.support.app import run_python
 from tests.support.clocked_hub import CHAT, traffic
 from tests.support.paging import client_loop, paging_hub
@@ -86,6 +88,13 @@ def test_list_prices_are_used_where_tokens_and_the_model_are_known(hub, model, t
         assert (figures(cost), hub.value("wasted_cost_dollars_total")) == ((800, 800, None), None)
         assert "$" not in cost["text"]
         assert "unknown" in cost["text"]
+
+
+def test_a_proxys_edge_is_priced_from_the_tokens_in_its_apps_spans(hub):
+    hub.run(3, proxied(hub), spans(**TOKENS))
+
+    assert list(hub.hub.monitor.totals.edges) == [CHAT]
+    assert usual_call(hub.hub.monitor.totals, CHAT) == (1000, 200, 0)
 
 
 def test_the_list_of_prices_is_not_loaded_with_the_hub():

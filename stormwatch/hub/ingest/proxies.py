@@ -1,16 +1,20 @@
 """Makes a request count once when an app sends it through `stormwatch proxy`, and also reports it itself."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+from stormwatch.core import sums
 from stormwatch.core.access_scope import AccessScope
+from stormwatch.core.bounded import BoundedDict
 from stormwatch.core.breakers import is_only_of_breakers
 from stormwatch.core.counts import Row, Source
-from stormwatch.core.keys import Fanout, Route
+from stormwatch.core.keys import Edge, Fanout, Route, Service
 from stormwatch.core.wire import Delivery
 from stormwatch.hub.ingest.senders import SILENT_SECONDS, SenderRegistry
 
 _REFRESH_SECONDS = 1
 _LAST_SECONDS = 2  # A proxy that says it is stopping may still have served a request in the same moment.
+_TOKEN_SUMS = (sums.METERED_CALLS, sums.INPUT_TOKENS, sums.CACHED_TOKENS, sums.OUTPUT_TOKENS)
+_MAX_MODELS = 4096
 
 
 class ProxiedCallFilter:
@@ -28,6 +32,7 @@ class ProxiedCallFilter:
         # environment and the site are left out, because a Collector may add them to spans alone. A proxy speaks only
         # for the services in its token's scope, so there is a time for each scope.
         self._until: dict[tuple[str, str], dict[AccessScope | None, float]] = {}
+        self._tokens: BoundedDict[tuple[Service, str], dict[str, float]] = BoundedDict(_MAX_MODELS)
 
     def without_proxied(self, delivery: Delivery, arrived_at: float) -> Delivery:
         # Spans come once a second, and a hub that has just started may only now have heard from their proxy.
@@ -36,11 +41,19 @@ class ProxiedCallFilter:
         if not self._until:
             return delivery
         skew = arrived_at - delivery.clock
-        batches = [
-            batch._replace(rows=[row for row in batch.rows if not self._is_proxied(row, skew)])
-            for batch in delivery.batches
-        ]
+        batches = [batch._replace(rows=list(self._kept(batch.rows, skew))) for batch in delivery.batches]
         return delivery._replace(batches=batches)
+
+    def _kept(self, rows: list[Row], skew: float) -> Iterator[Row]:
+        """Only the app's spans know how many tokens its calls use, so those move to the proxy's next row."""
+        for row in rows:
+            key, counters = row.key, row.counters
+            if not self._is_proxied(row, skew):
+                if self._tokens and row.source is Source.PROXY and isinstance(key, Edge):
+                    counters.add_all(self._tokens.pop((key.owner, key.model), {}))
+                yield row
+            elif isinstance(key, Edge) and counters[sums.METERED_CALLS]:
+                self._tokens.put((key.owner, key.model), {name: counters[name] for name in _TOKEN_SUMS})
 
     def _is_proxied(self, row: Row, skew: float) -> bool:
         if isinstance(row.key, Route) or row.source is Source.PROXY:

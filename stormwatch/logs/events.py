@@ -114,7 +114,7 @@ def column(frame: pl.DataFrame, name: str) -> pl.Expr:
 
 def without(lines: pl.DataFrame, taken: pl.DataFrame) -> pl.DataFrame:
     """Return the rows of `lines` whose line numbers are not in `taken`, which must be a subset of them."""
-    if taken.height == lines.height:
+    if lines.height in (0, taken.height):
         return lines.clear()
     return lines.filter(~pl.col("n").is_in(taken["n"].implode())) if taken.height else lines
 

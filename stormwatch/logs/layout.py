@@ -1,8 +1,8 @@
 """Reads lines by an nginx `log_format`: by splitting on its delimiters where that is safe, and otherwise by regex."""
 
+import io
 import re
 import shlex
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import polars as pl
@@ -71,19 +71,20 @@ class Layout:
             # This time has a space before its zone, so it takes two columns.
             if variable == "time_local":
                 width += 1
-                word = word + " " + pl.col(str(width))
+                word = pl.concat_str(word, str(width), separator=" ")
             width += 1
             if not variable:
                 fits.append(word.fill_null("") == before)
             elif before or after:
                 fits += [word.str.starts_with(before), word.str.ends_with(after)]
-                word = word.str.strip_prefix(before).str.strip_suffix(after)
+                word = word.str.slice(len(before))
+                word = word.str.head(-len(after)) if after else word
             if variable in self._field_of:
                 values[self._field_of[variable]] = word.fill_null("")
         # The line has the right number of words if the last column is filled and the spare one after it is empty.
         fits += [pl.col(str(width - 1)).is_not_null(), pl.col(str(width)).is_null()]
         schema = {str(position): pl.String for position in range(width + 1)}
-        csv = b"".join([" ".join(schema).encode(), b"\n", *_without_list_spaces(text)])
+        csv = _as_csv(" ".join(schema), text)
         try:
             table = pl.scan_csv(csv, separator=" ", schema=schema, truncate_ragged_lines=True)
             return table.select(fits=pl.all_horizontal(fits).fill_null(False), **values).collect()
@@ -110,16 +111,18 @@ def named_groups(lines: pl.DataFrame, regex: str) -> pl.DataFrame:
     return groups.filter(pl.any_horizontal(pl.exclude("n").is_not_null()))
 
 
-def _without_list_spaces(text: str) -> Iterator[bytes]:
-    """Yield the text with each ", " made into ",", so that one of nginx's lists is a single word.
+def _as_csv(header: str, text: str) -> bytes:
+    """Return the header and the text, with each ", " made into "," so that one of nginx's lists is a single word.
 
     The work is done in slices because they stay in the CPU's cache, and copies of the whole text would not.
     """
-    start = 0
+    csv, start = io.BytesIO(), 0
+    csv.write(f"{header}\n".encode())
     while start < len(text):
         end = text.find("\n", start + _SLICE) + 1 or len(text)
-        yield _LIST_GAP.sub(",", text[start:end]).encode()
+        csv.write(_LIST_GAP.sub(",", text[start:end]).encode())
         start = end
+    return csv.getvalue()
 
 
 def _unquoted(template: str) -> str:

@@ -9,7 +9,7 @@ from contextlib import closing
 from pathlib import Path
 
 from stormwatch.core.policy import Scope
-from stormwatch.core.storms import Acknowledgement
+from stormwatch.core.storms import StormAcknowledgement
 from stormwatch.hub.auth.tokens import _hashed
 from stormwatch.hub.silences.silence import Silence
 from stormwatch.hub.store import schema, silences
@@ -47,7 +47,7 @@ def live_through_everything(hub):
         connection.execute(schema.sessions.insert().values((_hashed("dummy-session"), viewer, hub.now + 3600)))
         silence = Silence("5e1ec7ed", Scope(service="billing"), "Upgrade", "ana", hub.now, hub.now, hub.now + 3600)
         silences.save(connection, silence)
-        silences.save_acknowledgement(connection, [ended["id"]], Acknowledgement("ana", hub.now, "Looking"))
+        silences.save_acknowledgement(connection, [ended["id"]], StormAcknowledgement("ana", hub.now, "Looking"))
         # Only hubs on PostgreSQL write these two.
         connection.execute(schema.lease.insert().values((1, "a-hub", hub.now)))
         connection.execute(schema.hubs.insert().values(("a-hub", hub.now, hub.hub.senders.packed())))

@@ -119,7 +119,7 @@ class Incident:
 
 
 @dataclass(frozen=True, slots=True)
-class Acknowledgement:
+class StormAcknowledgement:
     """A person's word that they are handling a storm."""
 
     actor: str
@@ -188,7 +188,7 @@ class Storm:
     autopilot: tuple[AutopilotNote, ...] = ()  # Only a hub fills this in. The oldest note comes first.
     # Only a hub fills these in. A storm that has ended keeps the ones that it had at its end.
     silence: StormSilence | None = None
-    acknowledgement: Acknowledgement | None = None
+    acknowledgement: StormAcknowledgement | None = None
     cost: StormCost | None = None  # A storm of a service's callers has none.
 
     def snapshot(self) -> "Storm":

@@ -42,7 +42,7 @@ class _NewSilenceBody(msgspec.Struct, forbid_unknown_fields=True):
         return self.seconds
 
 
-class _EndBody(msgspec.Struct, forbid_unknown_fields=True):
+class _EndSilenceBody(msgspec.Struct, forbid_unknown_fields=True):
     """A request to end a silence."""
 
     reason: str = ""
@@ -86,7 +86,7 @@ def one_silence(hub: TheHub, silence_id: str) -> JSONResponse:
 @router.delete("/silences/{silence_id}")
 @router.post("/silences/{silence_id}/end")
 def end(hub: TheHub, operator: ScopedOperator, silence_id: str, body: SmallBody) -> JSONResponse:
-    reason = checked_reason(parse(body, _EndBody).reason)
+    reason = checked_reason(parse(body, _EndSilenceBody).reason)
     operator.require(hub.silences.get(silence_id).scope)
     return JSONResponse(silence_reports(hub, [hub.silences.end(silence_id, operator.name, reason)])[0])
 

@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from sqlalchemy import Connection
 
 from stormwatch.core.policy import Scope
-from stormwatch.core.storms import Acknowledgement, Storm, StormSilence
+from stormwatch.core.storms import Storm, StormAcknowledgement, StormSilence
 from stormwatch.hub.errors import BadRequestError, ConflictError, NotFoundError
 from stormwatch.hub.silences.silence import Silence, SilenceState, scope_of
 from stormwatch.hub.state.monitor import Monitor
@@ -36,8 +36,8 @@ class SilenceManager:
         self._lock = threading.Lock()
         # These are replaced rather than changed, so readers need no lock.
         self._silences: list[Silence] = []  # The last to end comes first.
-        self._by_storm: dict[str, Acknowledgement] = {}
-        self._by_incident: dict[str, Acknowledgement] = {}
+        self._by_storm: dict[str, StormAcknowledgement] = {}
+        self._by_incident: dict[str, StormAcknowledgement] = {}
         monitor.annotate = self._annotate
         self.reload()
 
@@ -88,7 +88,9 @@ class SilenceManager:
         """Record that `actor` has these storms, which are of one incident. This replaces any earlier word on them."""
         first = storms[0]
         with self._changing() as connection:
-            acknowledgement = Acknowledgement(actor, self._clock(), note, first.incident_id if whole_incident else "")
+            acknowledgement = StormAcknowledgement(
+                actor, self._clock(), note, first.incident_id if whole_incident else ""
+            )
             silences.save_acknowledgement(connection, [storm.id for storm in storms], acknowledgement)
             detail = {"scope": asdict(scope_of(first)), "incident_id": first.incident_id}
             entry = audit.AuditEntry(acknowledgement.at, actor, "storm_acknowledged", first.id, note, detail)
@@ -116,12 +118,12 @@ class SilenceManager:
                 stored = self._read(connection)
             self._publish(*stored)
 
-    def _read(self, connection: Connection) -> tuple[list[Silence], dict[str, Acknowledgement]]:
+    def _read(self, connection: Connection) -> tuple[list[Silence], dict[str, StormAcknowledgement]]:
         now = self._clock()
         acknowledgements = silences.acknowledgements_since(connection, now - _ACKNOWLEDGEMENTS_LOADED)
         return silences.ending_after(connection, now), acknowledgements
 
-    def _publish(self, stored: list[Silence], acknowledgements: dict[str, Acknowledgement]) -> None:
+    def _publish(self, stored: list[Silence], acknowledgements: dict[str, StormAcknowledgement]) -> None:
         self._silences, self._by_storm = stored, acknowledgements
         self._by_incident = {each.incident_id: each for each in acknowledgements.values()}
         self._monitor.annotate_open_storms()

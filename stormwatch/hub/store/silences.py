@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import msgspec
 from sqlalchemy import Connection, select
 
-from stormwatch.core.storms import Acknowledgement
+from stormwatch.core.storms import StormAcknowledgement
 from stormwatch.hub.silences.silence import Silence
 from stormwatch.hub.store import schema
 from stormwatch.hub.store.database import put
@@ -31,13 +31,15 @@ def ending_after(connection: Connection, time: float, limit: int | None = None) 
     return msgspec.convert(connection.scalars(query).all(), list[Silence])
 
 
-def save_acknowledgement(connection: Connection, storm_ids: Iterable[str], acknowledgement: Acknowledgement) -> None:
+def save_acknowledgement(
+    connection: Connection, storm_ids: Iterable[str], acknowledgement: StormAcknowledgement
+) -> None:
     row = {"at": acknowledgement.at, "document": msgspec.to_builtins(acknowledgement)}
     put(connection, schema.acknowledgements, [{"id": storm_id, **row} for storm_id in storm_ids])
 
 
-def acknowledgements_since(connection: Connection, time: float) -> dict[str, Acknowledgement]:
+def acknowledgements_since(connection: Connection, time: float) -> dict[str, StormAcknowledgement]:
     """The latest acknowledgement of each storm, by the storm's id, oldest first."""
     table = schema.acknowledgements
     rows = connection.execute(select(table).where(table.c.at >= time).order_by(table.c.at))
-    return {row.id: msgspec.convert(row.document, Acknowledgement) for row in rows}
+    return {row.id: msgspec.convert(row.document, StormAcknowledgement) for row in rows}

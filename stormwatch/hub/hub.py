@@ -41,8 +41,8 @@ _SLOW_WRITE_SECONDS = 2
 class Hub:
     """One hub: its database, its intake of counts, its detector, its switches and its pager.
 
-    On SQLite the tick writes nothing itself. Each kind of write is a background job, so a slow disk cannot delay a
-    page.
+    Each kind of write is a background job, so a slow database cannot delay a page. The one exception is on PostgreSQL,
+    where counts must be in the journal before the detector can see them.
     """
 
     def __init__(self, settings: Settings, clock: HubClock | None = None) -> None:
@@ -77,8 +77,8 @@ class Hub:
         )
         self.token_store = TokenStore(self.database, clock, settings.operator_token, settings.config.oidc)
         self.token_store.make_first_token(settings.data / TOKEN_FILE)
-        self._ramping = BackgroundJob(self._ramp, inline=self.database.shared)
-        self._tidying = BackgroundJob(self._tidy, inline=self.database.shared)
+        self._ramping = BackgroundJob(self._ramp)
+        self._tidying = BackgroundJob(self._tidy)
         # A slow run of one of these is reported. Tidying is not, since a large fleet needs seconds even on a good disk.
         self._quick_jobs = (self.intake.saving, self.monitor.saving, self.pager.outbox.saving, self._ramping)
         self._runs_seen_at: dict[tuple[BackgroundJob, float], float] = {}
@@ -137,7 +137,8 @@ class Hub:
                 self._lead()
             else:
                 self.monitor.follow()
-                self.pager.outbox.reload()
+                if not self.pager.outbox.saving.started_at:  # It would lose the test page that is being saved.
+                    self.pager.outbox.reload()
         self.monitor.set_pace(switch.scope for switch in self.switch_manager.live.values())
         self.intake.retry_saving()
         self._report_slow_writes()
@@ -152,7 +153,7 @@ class Hub:
 
     def finish_writes(self) -> None:
         """Wait for the background writes that have been asked for."""
-        for job in (*self._quick_jobs, self._tidying, self.roster.saving):
+        for job in (*self._quick_jobs, self._tidying, self.roster.saving, self.pager.lengths.measuring):
             job.finish()
 
     def close(self) -> None:
@@ -217,6 +218,8 @@ class Hub:
         """If this hub has just become the leader, load the state that the previous leader stored."""
         term = self.cluster.term
         if term is not None and term != self._term:
+            if self.database.shared:  # What is loaded next must include this hub's own last writes.
+                self.finish_writes()
             self.monitor.take_over()
             if self.database.shared:  # On SQLite, the copy in memory is never older than the stored one.
                 self.pager.outbox.reload()

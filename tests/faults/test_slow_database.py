@@ -10,7 +10,9 @@ import pytest
 
 from stormwatch.core.wire import Batch, Delivery, Sender, encode_batch
 from stormwatch.hub.store import journal, journal_queue
+from stormwatch.hub.store import pages as stored_pages
 from stormwatch.hub.store.database import StoreError
+from stormwatch.hub.store.documents import stored_storms
 from stormwatch.link.connection import HubConnection
 from stormwatch.link.outbox import deliver
 from tests.support.clocked_hub import CHAT, START, clocked_hub, traffic
@@ -82,6 +84,36 @@ def test_a_storm_pages_while_no_write_finishes_and_is_saved_afterwards(tmp_path,
         assert [each["id"] for each in hub.get("/api/v1/storms")] == [storm["id"]]
         assert len(upstream.received) == 1
         assert not list((hub.settings.data / journal_queue.FOLDER).iterdir())
+
+
+def tick(hub, seconds, rows_of):
+    """Like `hub.run`, but without waiting for any of the hub's background work."""
+    for _ in range(seconds):
+        rows = rows_of(int(hub.now))
+        hub.now += 1
+        hub.hub.take_delivery(Delivery(Sender("one"), hub.now, 0, [Batch(int(hub.now), rows)]))
+        hub.hub.cluster.heartbeat()
+        hub.hub.tick()
+
+
+def test_on_postgresql_a_page_opens_while_storms_pages_and_charts_cannot_be_saved(tmp_path, postgres):
+    with clocked_hub(tmp_path, database=postgres.new_database()) as hub:
+        hub.run(50, CALM)  # So that the minute's tidying falls within the fault.
+        with hung(type(stored_storms), "save"), hung(stored_pages, "save"), hung(hub.hub.monitor, "tidy"):
+            tick(hub, 15, STORM)
+            [page] = hub.hub.pager.outbox.pages.values()
+        hub.run(2, STORM)
+        hub.restart()
+        assert list(hub.hub.pager.outbox.pages) == [page.id]
+
+
+def test_a_resolve_that_cannot_read_its_charts_holds_up_nothing(tmp_path):
+    with clocked_hub(tmp_path) as hub:
+        hub.run(15, STORM)
+        with hung(hub.hub.monitor.history, "points"):
+            tick(hub, 330, CALM)
+            [page] = hub.hub.pager.outbox.pages.values()
+        assert page.ending.text.startswith("The storm is over. It peaked at")
 
 
 @pytest.mark.slow

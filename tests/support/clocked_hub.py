@@ -82,6 +82,9 @@ class ClockedHub:
                 )
             self.hub.cluster.heartbeat()
             self.hub.tick()
+            self.hub.pager.lengths.measuring.finish()
+            if self.hub.database.shared:  # Another hub may read what this one has written, however slow the machine.
+                self.hub.finish_writes()
 
     def get(self, path, **params):
         return self.api.get(path, params=params).raise_for_status().json()

@@ -50,7 +50,7 @@ class ServiceRoster:
         self._started_at = self._synced_at = self._checked_at = clock()
         self._entries: dict[Service, RosterEntry] = {}
         self._stored: dict[Service, RosterEntry] = {}
-        self.saving = BackgroundJob(self._sync, inline=database.shared)
+        self.saving = BackgroundJob(self._sync)
         self._load()
 
     def delivered(self, delivery: Delivery) -> None:

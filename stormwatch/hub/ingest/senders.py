@@ -117,7 +117,8 @@ class SenderRegistry:
         ordered = sorted([*self._remote, *self._own()], key=lambda each: (each.polls > 0, each.heard_at))
         merged: dict[str, SenderStatus] = {}
         for status in ordered:
-            other = merged.get(status.sender.id, status)
+            if (other := merged.setdefault(status.sender.id, status)) is status:
+                continue
             heard_at, lag = max(other.heard_at, status.heard_at), max(other.lag, status.lag)
             version = other.version if status.version is None else status.version
             layers = status.layers or other.layers

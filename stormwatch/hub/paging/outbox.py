@@ -37,7 +37,7 @@ class PageOutbox:
         self._lock = threading.RLock()
         self._failing = False
         self._current: Collection[str] = ()  # No page may be triggered until the pager has confirmed it.
-        self.saving = BackgroundJob(self._save, inline=database.shared)
+        self.saving = BackgroundJob(self._save)
         self.reload()
 
     def reload(self) -> None:

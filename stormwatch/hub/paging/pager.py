@@ -9,12 +9,12 @@ from dataclasses import replace
 from stormwatch.core.keys import Edge, Service
 from stormwatch.core.policy import Scope
 from stormwatch.core.storms import Severity, Storm, StormState
-from stormwatch.detect.report import storm_report
 from stormwatch.hub.config.file import ConfigError
 from stormwatch.hub.config.settings import Settings
 from stormwatch.hub.errors import BadRequestError, NotFoundError
 from stormwatch.hub.paging import causes, silencing
 from stormwatch.hub.paging.causes import PageCause
+from stormwatch.hub.paging.lengths import IncidentLengths
 from stormwatch.hub.paging.outbox import PageOutbox
 from stormwatch.hub.paging.page import SWITCH_EXPIRING, TRIAL, Page, PageOutcome, PageResolution
 from stormwatch.hub.paging.receivers.receiver import Receiver
@@ -25,12 +25,10 @@ from stormwatch.hub.silences.manager import SilenceManager
 from stormwatch.hub.state.monitor import Monitor
 from stormwatch.hub.store.database import Database, StoreError
 from stormwatch.hub.switches.manager import SwitchManager
-from stormwatch.web.course import course_of, lasted
 
 TRIAL_SECONDS = 120  # This outlasts Alertmanager's group_wait, and leaves time for a phone to ring.
 # A warning waits before it is sent, because most storms are a warning for a few seconds before they turn critical.
 _WARNING_WAIT = 60
-_STORMS_MEASURED = 20  # Each one is read from the database during a tick.
 _RENEW_EVERY = 120
 _LAST_SEND_SECONDS = 2
 
@@ -59,6 +57,7 @@ class Pager:
                 raise ConfigError(f"The config's receiver {receiver.name!r} cannot be used: its {error}.") from None
         self.outbox = PageOutbox(database, {receiver.name for receiver in receivers}, leading)
         self.workers = [NotificationWorker(receiver, self.outbox, settings.url, clock) for receiver in receivers]
+        self.lengths = IncidentLengths(monitor, clock)
         self._rules = settings.config.labels
         self._monitor = monitor
         self._switch_manager = switch_manager
@@ -71,6 +70,8 @@ class Pager:
     def tick(self) -> None:
         now = self._clock()
         storms = self._monitor.open_storms()
+        paged = {page.labels.get("storm_id", "") for page in self.outbox.pages.values() if not page.ending}
+        self.lengths.ask_for(paged - {"", *(storm.id for storm in storms)})
         with self.outbox.changing():
             still_open = {page.id: page for page in self.outbox.not_ended()}
             of_switches = causes.of_switches(storms, self._switch_manager, still_open.values(), self._is_silenced, now)
@@ -232,19 +233,10 @@ class Pager:
         if "storm_id" not in page.labels:
             text = "The switch was extended or replaced, or it is going off. If a storm follows, it has its own page."
             return PageResolution(now, PageOutcome.RESOLVED, text)
+        if self.lengths.is_awaited(page.labels["storm_id"]):
+            return None
         try:
             storm = self._monitor.storm(page.labels["storm_id"])
         except StoreError:
             return None  # The next tick tries again.
-        return PageResolution(now, *causes.ending_of(page, storm, open_storms, self._length_of))
-
-    def _length_of(self, storm: Storm) -> int | None:
-        """How long a storm's incident lasted, as its post-mortem gives it."""
-        with self._monitor.lock:
-            others = [each for each in self._monitor.storms.values() if each.incident_id == storm.incident_id]
-        members = [storm, *(each for each in others if each.id != storm.id and not each.is_open)][:_STORMS_MEASURED]
-        points_of, now = self._monitor.history.points, int(self._clock())
-        try:
-            return lasted([course_of(storm_report(each), points_of, now) for each in members])
-        except StoreError:
-            return None
+        return PageResolution(now, *causes.ending_of(page, storm, open_storms, self.lengths.of))

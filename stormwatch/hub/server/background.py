@@ -15,13 +15,11 @@ WAIT_SECONDS = 0.25
 class BackgroundJob:
     """One function that is run on request, on its own thread. Requests made during a run share the next run.
 
-    A caller waits for a moment, so on a healthy disk the work is done when `run` returns. An `inline` job runs on the
-    caller's thread instead. Hubs that share a database need that, because they read back what they have written.
+    A caller waits for a moment, so on a healthy disk the work is done when `run` returns.
     """
 
-    def __init__(self, work: Callable[[], None], *, inline: bool = False, wait_seconds: float = WAIT_SECONDS) -> None:
+    def __init__(self, work: Callable[[], None], *, wait_seconds: float = WAIT_SECONDS) -> None:
         self._work = work
-        self._inline = inline
         self._wait_seconds = wait_seconds
         self._thread = ThreadPoolExecutor(1, "stormwatch-store")
         self._lock = Lock()
@@ -31,9 +29,6 @@ class BackgroundJob:
     def run(self) -> None:
         """Ask for a run, and wait briefly for it. The caller does not wait if the current run is already slow."""
         with self._lock:
-            if self._inline:
-                self._work()
-                return
             started_at = self.started_at
             if self._latest is None or self._latest.running() or self._latest.done():
                 self._latest = self._thread.submit(self._run)

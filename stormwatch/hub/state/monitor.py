@@ -78,7 +78,7 @@ class Monitor:
         )
         self._limiter = HubLimiter(names, self.health)
         self._unsaved: dict[str, Storm] = {}
-        self.saving = BackgroundJob(self._save_storms, inline=database.shared)
+        self.saving = BackgroundJob(self._save_storms)
         # These were in the journal at startup. Switches can match them before they appear in `totals` again.
         self._edges_at_start: set[Edge] = set()
         self._services_at_start: set[Service] = set()

@@ -7,6 +7,7 @@ import pytest
 from benchmarks.quotas import PROVIDERS, FixedWindow, peak_minute, play
 from stormwatch.cli.verdict import print_verdict
 from stormwatch.core import sums
+from stormwatch.core.counts import CounterSet, Row, Source
 from stormwatch.core.semantics.quotas import QuotaReading
 from stormwatch.detect.quotas.headroom import QuotaSeries
 from tests.support.clocked_hub import CHAT, traffic
@@ -135,3 +136,19 @@ def test_the_page_for_a_storm_of_billing_errors_says_so(hub, upstream):
 
     [page] = (request.json["data"] for request in upstream.received)
     assert "`insufficient_quota`, so retrying cannot help; this is billing" in page["description"]
+
+
+def test_readings_of_replies_that_are_still_streaming_hide_neither_calm_nor_a_storm(hub):
+    def streaming(second):
+        reading = QuotaReading("1a2b", "requests", 1000, 600, 30)
+        return [Row(second, Source.AGENT, CHAT, CounterSet(quotas=(reading,)))]
+
+    hub.run(5, streaming)
+    assert hub.get("/api/v1/status")["blind_spots"] == []
+    hub.run(1, traffic())
+    hub.run(5, streaming)
+    assert hub.get("/api/v1/status")["standing"]["look"] == "calm"
+    for _ in range(10):
+        hub.run(1, traffic(retries=40))
+        hub.run(1, streaming)
+    assert [storm["latest"]["basis"] for storm in hub.get("/api/v1/storms")] == ["retries"]

@@ -30,15 +30,29 @@ def running_provider():
 
 
 @pytest.fixture
-def provider(running_provider):
+def provider(running_provider, monkeypatch):
+    monkeypatch.setattr(provider_module, "TIMEOUT", 300)  # A busy machine must not pass for a slow provider.
     running_provider.reset()
     return running_provider
 
 
-@pytest.fixture
-def hub(tmp_path, provider):
-    with clocked_hub(tmp_path, config=oidc_config(provider.url)) as hub:
+@pytest.fixture(scope="module")
+def running_hub(tmp_path_factory, running_provider):
+    with clocked_hub(tmp_path_factory.mktemp("hub"), config=oidc_config(running_provider.url)) as hub:
         yield hub
+
+
+@pytest.fixture
+def hub(running_hub, provider):
+    """The tests share one hub, which is put back as it was after each."""
+    hub, settings = running_hub, running_hub.settings
+    yield hub
+    if hub.settings is not settings:
+        hub.settings = settings
+        hub.restart()
+    hub.hub.token_store.end_sessions(None, "test")
+    for switch_id in hub.hub.switch_manager.live:
+        hub.hub.switch_manager.release(switch_id, True, "test", "", None)
 
 
 @pytest.fixture
@@ -226,6 +240,21 @@ def test_a_sign_in_that_one_hub_began_is_finished_by_another(hub, provider, brow
     assert who(browser)
 
 
+def test_a_session_works_at_once_on_a_hub_that_has_not_been_told_of_it(tmp_path, postgres, provider):
+    shared = {"config": oidc_config(provider.url), "database": postgres.new_database()}
+    with clocked_hub(tmp_path / "a", **shared) as one, clocked_hub(tmp_path / "b", **shared) as other:
+        browser, elsewhere = one.client(base_url=HUB), other.client(base_url=HUB)
+        provider.sign_in(browser)
+        elsewhere.cookies = browser.cookies
+
+        page = elsewhere.get("/history?day=", headers={"accept": "text/html"})
+
+        assert (str(page.url), "on-call@example.com (SSO)" in page.text) == (f"{HUB}/history?day=", True)
+        assert other.post("/api/v1/sessions/end", name="on-call@example.com") == {"ended": 1}
+        one.hub.reload()
+        assert who(browser) is None
+
+
 def test_sign_ins_that_are_never_finished_do_not_pile_up(browser):
     for _ in range(5):
         browser.get("/oidc/start", follow_redirects=False)
@@ -282,7 +311,7 @@ class TestSessions:
             assert stormwatch_command("session", "end", name, "--hub", url).status == 0
 
         assert (who(browser), len(hub.get("/api/v1/sessions"))) == (None, left)
-        assert "Signed out " in hub.api.get("/audit").text
+        assert f"Signed out {name.replace('--all', 'everyone')}" in hub.api.get("/audit").text
 
 
 class TestWhenTheProviderFails:
@@ -318,10 +347,9 @@ class TestWhenTheProviderFails:
         finally:
             released.set()
 
-    def test_a_switch_is_flipped_while_a_sign_in_waits(self, hub, provider, monkeypatch):
+    def test_a_switch_is_flipped_while_a_sign_in_waits(self, hub, provider):
         asked, released = threading.Event(), threading.Event()
         provider.before_request = lambda: asked.set() or (released.wait() and None)
-        monkeypatch.setattr(provider_module, "TIMEOUT", 300)
         with served(hub.app) as url, httpx.Client(base_url=url, timeout=120) as client, ThreadPoolExecutor(1) as thread:
             waiting = thread.submit(client.get, "/oidc/start")
             try:

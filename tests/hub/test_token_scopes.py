@@ -160,6 +160,19 @@ def test_a_last_use_is_shown_at_once_and_saved_later_in_one_write(hub):
     assert listed(hub, "screen")["last_used_at"] == used_at
 
 
+def test_hubs_that_share_a_database_keep_a_tokens_latest_use(tmp_path, postgres):
+    url = postgres.new_database()
+    with clocked_hub(tmp_path / "a", database=url) as one, clocked_hub(tmp_path / "b", database=url) as other:
+        secret = one.post("/api/v1/tokens", name="apps", role="agent", environments=["prod"])["token"]
+        other.hub.reload()
+        other.now += 100
+        for each in (other, one):
+            each.client(secret).get("/api/v1/policy").raise_for_status()
+            each.hub.token_store.save_uses()
+
+        assert listed(one, "apps")["last_used_at"] == "2026-09-21T14:15:00Z"
+
+
 def test_the_tokens_of_an_earlier_release_keep_their_rights(tmp_path):
     file = restored(Path(__file__).parents[1] / "faults" / "schemas" / "0002.sql", tmp_path)
     execute(file, f"INSERT INTO tokens VALUES ('{_hashed('dummy-old-token')}', 'autopilot', 'operator', 1)")

@@ -42,7 +42,10 @@ class Precision(StrEnum):
 
     @classmethod
     def combined(cls, precisions: Iterable["Precision"]) -> "Precision":
-        return max(precisions, key=list(cls).index, default=cls.EXACT)
+        return max(precisions, key=_PRECISIONS.index, default=cls.EXACT)
+
+
+_FAULTS, _PRECISIONS = tuple(FaultKind), tuple(Precision)
 
 
 class Layer(NamedTuple):
@@ -57,7 +60,7 @@ class Layer(NamedTuple):
     adds: bool = False  # It turns off the layers inside it when it retries, so its retries add and do not multiply.
 
     def under(self, fault: FaultKind) -> float:
-        return self.attempts[list(FaultKind).index(fault)]
+        return self.attempts[_FAULTS.index(fault)]
 
 
 class CallSite(NamedTuple):
@@ -82,7 +85,7 @@ class CallSite(NamedTuple):
     @property
     def severity(self) -> tuple[float, bool, float, bool]:
         """A key that sorts the worst call site last."""
-        return max(map(self.under, FaultKind)), self.precision is Precision.AT_LEAST, self.timeout or 0, not self.budget
+        return max(map(self.under, _FAULTS)), self.precision is Precision.AT_LEAST, self.timeout or 0, not self.budget
 
 
 def limit_of(attempts: float) -> float:

@@ -124,12 +124,12 @@ def test_a_caller_that_was_not_read_makes_the_figure_a_floor(hub):
     assert "nothing there can apply a switch" in front["switch"]["text"]
 
 
-def test_services_that_call_each_other_are_counted_once(hub):
-    back = Edge("prod", "", "chat", "front:80")
-    report(hub, FRONT, site(SDK))
-    report(hub, back, site(TENACITY))
-    hub.run(5, traffic(FRONT), traffic(back))
-    assert [each["worst_case"] for each in hub.get("/api/v1/risks")] in ([15, 3], [15, 5], [15, 15])
+def test_services_that_call_each_other_keep_the_callers_above_them(hub):
+    back, entry = Edge("prod", "", "chat", "front:80"), Edge("prod", "", "web", "front:80")
+    for edge, attempts in ((entry, 7), (FRONT, 3), (back, 2), (CHAT, 5)):
+        report(hub, edge, site(layer("stamina", attempts)), process=edge.target)
+    hub.run(5, *map(traffic, (entry, FRONT, back, CHAT)))
+    assert risk(hub)["text"] == "web (stamina 7) × front (stamina 3) × chat (stamina 5) = 105"
 
 
 def test_a_dry_run_is_not_reached_by_a_switch(hub):
@@ -231,3 +231,11 @@ def test_a_change_of_layers_is_sent_until_it_arrives_but_not_with_each_batch(sin
         assert ([each.layers for each in sink.deliveries if each.layers], sent()) == ([first, second], [])
     finally:
         exporter.close(30)
+
+
+def test_a_very_long_chain_is_cut_short_and_says_so(hub):
+    edges = [Edge("prod", "", f"s{number:02}", f"s{number + 1:02}:80") for number in range(30)]
+    for edge in edges:
+        report(hub, edge, site(layer("stamina", 2)))
+    hub.run(1, *map(traffic, edges))
+    assert [risk(hub, edges[place])["figure"] for place in (2, 29)] == ["8", "at least 512"]

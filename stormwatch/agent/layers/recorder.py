@@ -83,10 +83,10 @@ class LayerRecorder:
         stack = import_module(f"{__package__}.stack")  # Importing it any earlier would slow the app's start.
         site, depth = stack.read_call_site(edge, sys._getframe(1))
         self._depths.setdefault(edge, depth)
-        if site not in (known := self._call_sites.get(edge, ())):
-            if (worst := _worst_of((site, *known))) != known:
-                self._call_sites[edge] = worst
-                self._changes += 1
+        known = self._call_sites.get(edge, ())
+        if site not in known and (worst := _worst_of((site, *known))) != known:
+            self._call_sites[edge] = worst
+            self._changes += 1
 
 
 def _worst_of(sites: tuple[CallSite, ...]) -> tuple[CallSite, ...]:

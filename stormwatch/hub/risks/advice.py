@@ -117,8 +117,8 @@ def _without(chain: Chain, hop: EdgeWorstCase, layer: Layer) -> float:
     layers = hop.site.layers
     place = next(nth for nth, each in enumerate(layers) if each is layer)
     rest = layers[:place] + (() if layer.adds else layers[place + 1 :])
-    changed = hop._replace(site=hop.site._replace(layers=rest), seen=1)
-    return attempts_of(tuple(changed if each is hop else each for each in chain))
+    left = max(map(CallSite(rest).under, hop.faults))
+    return left * attempts_of(tuple(each for each in chain if each is not hop))
 
 
 def _name(chain: Chain, hop: EdgeWorstCase, layer: Layer) -> str:

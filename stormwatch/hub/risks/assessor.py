@@ -15,7 +15,7 @@ from stormwatch.detect.report import Document
 from stormwatch.hub.ingest.senders import SenderRegistry
 from stormwatch.hub.risks.call_sites import UNREAD_APP, SidecarFinder, current_call_sites, decoded, through
 from stormwatch.hub.risks.report import LEVELS, risk_report
-from stormwatch.hub.risks.worst_case import PASSED_UP, CallerChains, Chain, attempts_of, hop_of
+from stormwatch.hub.risks.worst_case import PASSED_UP, Chain, attempts_of, caller_chains, hop_of
 from stormwatch.hub.state.monitor import MAX_NAMES, Monitor
 from stormwatch.hub.state.recent import LONGEST_WINDOW
 from stormwatch.hub.switches.coverage import Coverage
@@ -80,9 +80,9 @@ class RiskAssessor:
             sites[edge] = beneath if is_gateway else [through(app, each) for app in own for each in beneath] or own
 
         passed_up = {edge: hop_of(edge, sites[edge], row.counters, PASSED_UP) for edge, row in totals.items()}
-        callers = CallerChains(passed_up, resolver)
+        callers = caller_chains(passed_up, resolver)
         chains = {
-            edge: (*callers.above(edge.owner), hop_of(edge, sites[edge], row.counters, tuple(FaultKind)))
+            edge: (*callers.get(edge.owner, ()), hop_of(edge, sites[edge], row.counters, tuple(FaultKind)))
             for edge, row in totals.items()
         }
         coverage, further = Coverage(senders, now), _worst_through(chains)

@@ -1,6 +1,7 @@
 """Describes one edge's risk as the document that the API, the page and the command all show."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from stormwatch.core.keys import describe
 from stormwatch.core.retry_layers import HAND_WRITTEN, UNBOUNDED, CallSite, FaultKind, Layer, Precision
@@ -124,7 +125,7 @@ def _notes(chain: Chain, sites: Sequence[CallSite], worse: Chain) -> list[str]:
     """Sentences that explain a figure which is not simply the product of its layers."""
     hop, notes = chain[-1], []
     if hop.origin == "seen" and hop.configured > 1:
-        notes.append(f"The layers that could be read allow only {hop.configured:,.0f}: {_terms(hop._replace(seen=1))}.")
+        notes.append(f"The layers that could be read allow only {hop.configured:,.0f}: {_terms(replace(hop, seen=1))}.")
     elif hop.seen > 1 and hop.origin != "seen":
         notes.append(f"One call has been seen to make {hop.seen:,} attempts in a failure.")
     if hop.configured > hop.site.under(FaultKind.SERVER_ERROR):

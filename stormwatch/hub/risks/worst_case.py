@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from stormwatch.core import sums
 from stormwatch.core.counts import CounterSet
@@ -15,10 +17,11 @@ from stormwatch.detect.diagnosis.service_resolver import ServiceResolver
 Origin = Literal["configured", "seen", "unknown"]
 # When a service's own target fails, the service still accepts connections.
 PASSED_UP = (FaultKind.SERVER_ERROR, FaultKind.RATE_LIMIT, FaultKind.TIMEOUT)
-_MAX_DEPTH = 16
+_MAX_DEPTH = 8  # A longer chain is cut short, and its figure is then a floor.
 
 
-class EdgeWorstCase(NamedTuple):
+@dataclass(frozen=True)
+class EdgeWorstCase:
     """The worst case of one edge by itself."""
 
     edge: Edge
@@ -27,24 +30,24 @@ class EdgeWorstCase(NamedTuple):
     seen: int  # The most attempts that one call has been seen to make, or 1.
     has_unreadable_site: bool  # Whether any call site, even a milder one, has a layer that cannot be read.
 
-    @property
+    @cached_property
     def fault(self) -> FaultKind:
         """The fault that brings the worst case about."""
         return max(self.faults, key=self.site.under)
 
-    @property
+    @cached_property
     def configured(self) -> float:
         return self.site.under(self.fault)
 
-    @property
+    @cached_property
     def attempts(self) -> float:
         return max(self.configured, self.seen)
 
-    @property
+    @cached_property
     def origin(self) -> Origin:
         return "seen" if self.seen > self.configured else "unknown" if self.has_unreadable_site else "configured"
 
-    @property
+    @cached_property
     def precision(self) -> Precision:
         return self.site.precision if self.origin == "configured" else Precision.AT_LEAST
 
@@ -78,29 +81,37 @@ def precision_of(chain: Chain) -> Precision:
     return Precision.combined(hop.precision for hop in chain)
 
 
-class CallerChains:
-    """Finds the worst chain of callers above each service."""
+def caller_chains(hops: Mapping[Edge, EdgeWorstCase], resolver: ServiceResolver) -> dict[Service, Chain]:
+    """The worst chain of callers above each service. Chains grow by an edge in each round, so a circle does no harm."""
+    callers: defaultdict[Service, list[EdgeWorstCase]] = defaultdict(list)
+    for edge in sorted(hops):
+        if callee := resolver.callee(edge):
+            callers[callee].append(hops[edge])
+    worst: dict[Service, Chain] = {}
+    for _ in range(_MAX_DEPTH + 1):
+        before = worst
+        worst = {
+            callee: _worst_chain([_extended(before.get(hop.edge.owner, ()), hop, callee) for hop in incoming])
+            for callee, incoming in callers.items()
+        }
+        if worst == before:
+            break
+    return worst
 
-    def __init__(self, hops: Mapping[Edge, EdgeWorstCase], resolver: ServiceResolver) -> None:
-        self._callers: defaultdict[Service | None, list[EdgeWorstCase]] = defaultdict(list)
-        for edge, hop in sorted(hops.items()):
-            self._callers[resolver.callee(edge)].append(hop)
-        self._worst: dict[Service, Chain] = {}
 
-    def above(self, service: Service, depth: int = 0) -> Chain:
-        if service not in self._worst and depth < _MAX_DEPTH:
-            self._worst[service] = ()  # This ends the recursion if services call each other in a circle.
-            found = [self._ending_with(hop, service, depth) for hop in self._callers.get(service, ())]
-            worst = max([(), *found], key=lambda each: (attempts_of(each), _is_open(each), -len(each)))
-            if any(map(_is_open, found)) and not _is_open(worst):  # A caller that cannot be read may be worse still.
-                worst = (*worst[:-1], worst[-1]._replace(has_unreadable_site=True))
-            self._worst[service] = worst
-        return self._worst.get(service, ())
+def _extended(above: Chain, hop: EdgeWorstCase, callee: Service) -> Chain:
+    """Add an edge to a chain, and leave out what comes before the callee's own place in it."""
+    chain = (*above, hop)
+    chain = chain[max((nth + 1 for nth, each in enumerate(chain) if each.edge.owner == callee), default=0) :]
+    return chain if len(chain) <= _MAX_DEPTH else (replace(chain[1], has_unreadable_site=True), *chain[2:])
 
-    def _ending_with(self, hop: EdgeWorstCase, callee: Service, depth: int) -> Chain:
-        chain = (*self.above(hop.edge.owner, depth + 1), hop)
-        return chain[max((nth + 1 for nth, each in enumerate(chain) if each.edge.owner == callee), default=0) :]
+
+def _worst_chain(found: Sequence[Chain]) -> Chain:
+    worst = max([(), *found], key=lambda each: (attempts_of(each), _is_open(each), -len(each)))
+    if any(map(_is_open, found)) and not _is_open(worst):  # A caller that cannot be read may be worse still.
+        return (*worst[:-1], replace(worst[-1], has_unreadable_site=True))
+    return worst
 
 
 def _is_open(chain: Chain) -> bool:
-    return precision_of(chain) is Precision.AT_LEAST
+    return any(hop.precision is Precision.AT_LEAST for hop in chain)

@@ -9,6 +9,7 @@ from stormwatch.core.wire import ENFORCER_HEADER, Sender
 from stormwatch.hub.auth.tokens import _hashed
 from stormwatch.link.connection import HubAddress
 from tests.faults.test_database import execute, restored
+from tests.support import paging
 from tests.support.browser import served
 from tests.support.clocked_hub import CHAT, OPERATOR_TOKEN, clocked_hub, traffic
 
@@ -217,3 +218,20 @@ def test_the_commands_create_and_list_a_scoped_token(hub, stormwatch_command, mo
     assert "for payments-* or cart in prod, and expires at 2026-10-21T14:13:20Z. No use of it" in listing
     assert "never expires. It was last used at 2026-09-21T14:13:20Z." in listing
     assert "operator: it can flip switches. It is only for payments-* or cart in prod." in results[1].text
+
+
+@pytest.mark.parametrize("action", ["silence", "acknowledge"])
+def test_quieting_ones_own_storm_does_not_keep_another_teams_from_paging(tmp_path, upstream, action):
+    """Both call one target, so the two storms are one incident."""
+    other = CHAT._replace(service="search")
+    with paging.paging_hub(tmp_path, paging.receiver("webhook", upstream, services=["search"])) as hub:
+        chat, storm = holder(hub, services=["chat"]), hub.storm()
+        silence = {"scope": {"service": "chat"}, "seconds": 3600, "reason": "test"}
+        path, body = ("silences", silence) if action == "silence" else (f"storms/{storm['id']}/ack", {})
+        chat.post(f"/api/v1/{path}", json=body).raise_for_status()
+
+        hub.run(40, paging.STORM, traffic(other, retries=40, errors=0.04))
+
+        theirs = next(each for each in hub.get("/api/v1/storms") if each["service"] == "search")
+        assert (theirs["silenced_by"], theirs["acknowledged_by"]) == (None, None)
+        assert upstream.received

@@ -58,7 +58,9 @@ def _stopped(hub: Hub, now: float) -> Iterator[Document]:
         silence = duration(now - entry.heard_at)
         if revoked:
             remedy = f"Give its {entry.kind} a new token in STORMWATCH_TOKEN. {_RETIRED}"
-            yield _spot(entry.service, "revoked", "It cannot report, because its token was revoked.", remedy)
+            yield _spot(
+                entry.service, "revoked", "It cannot report, because its token was revoked or has expired.", remedy
+            )
         elif entry.kind == "otlp":
             remedy = f"Unless it is idle, check the app and its exporter. {_RETIRED}"
             yield _spot(entry.service, "stopped", f"It has sent no spans for {silence}.", remedy)

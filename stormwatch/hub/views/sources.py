@@ -38,7 +38,7 @@ def _sender(status: SenderStatus, version: str, now: float) -> Document:
         problems.append(f"It could not parse {lines.skipped:,} of {plural(lines.read + lines.skipped, 'line')}.")
     fault = ""
     if status.revoked:
-        fault = "Token revoked"
+        fault = "Token revoked or expired"
         problems = [f"Its token, {status.token}, was revoked or has expired. Give it a new one.", *problems]
     elif here and (trouble := reading_trouble(status)):
         fault, problems = "Not reading", [trouble, *problems]

@@ -3,7 +3,7 @@
     python -m benchmarks.overload fleet [--edges 30000] [--storms 0.01] [--seconds 60] [--hubs 3 --database URL]
     python -m benchmarks.overload saturated
 
-Both run if neither is named. `benchmarks/fleet.py` describes the agents. Each one also keeps a poll for the policy open.
+Both run if neither is named. `benchmarks/fleet.py` describes the agents. Each also keeps a poll for the policy open.
 The hubs are tied to the last core, or to one core each if there are enough. The agents and browsers use the first.
 """
 
@@ -11,6 +11,7 @@ import argparse
 import asyncio
 import gzip
 import json
+import logging
 import multiprocessing
 import os
 import random
@@ -240,6 +241,7 @@ def main() -> None:
     parser.add_argument("--hubs", type=int, default=1)
     parser.add_argument("--database", default="", help="An empty PostgreSQL database, which several hubs need.")
     options = parser.parse_args()
+    logging.disable()  # Each agent would say that the hub has turned it away.
     if options.case != "saturated":
         hold_fleet(options)
     if options.case != "fleet":

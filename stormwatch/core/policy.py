@@ -66,7 +66,7 @@ class Scope:
         of_services = self.service == OTHER and OTHER in (self.environment, self.site)
         return of_services or OTHER in (self.target.lower(), self.route, self.client)
 
-    def covers_service(self, owner: Service) -> bool:
+    def covers_service(self, owner: Service | Edge) -> bool:
         return (
             self.environment in (ANY, owner.environment)
             and self.site in (ANY, owner.site)
@@ -74,12 +74,10 @@ class Scope:
         )
 
     def covers(self, edge: Edge) -> bool:
+        if not (self.model in (ANY, edge.model) and self.covers_service(edge)):
+            return False
         target = edge.target.lower()
-        return (
-            self.covers_service(edge.owner)
-            and self.target.lower() in (ANY, target, target.rpartition(":")[0] or target)
-            and self.model in (ANY, edge.model)
-        )
+        return self.target == ANY or self.target.lower() in (target, target.rpartition(":")[0] or target)
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,7 @@ from stormwatch.core.semantics.calm import is_calm, traffic_of, trouble_of
 
 # The detector needs to know the exact second of each of these, as it does for trouble.
 _TIMED = (sums.FAILOVERS, sums.FAILED_OVER, sums.BEGUN, sums.REDELIVERIES, sums.BILLING_ERRORS, sums.LIMITED_NAMES)
+_AMPLE_QUOTA = 0.5  # Merging keeps only a quota's lowest reading, so one that could be running low is left unmerged.
 
 
 class CalmRowBuffer:
@@ -52,11 +53,15 @@ def _merged(rows: Sequence[Row]) -> list[Row]:
     result: list[Row] = []
     alike: dict[object, list[Row]] = {}
     latest = max((row.second for row in rows), default=0)
+    short_of_quota = {
+        row.key for row in rows for each in row.counters.quotas if each.remaining < _AMPLE_QUOTA * each.limit
+    }
     for row in rows:
         counted = row.counters.sums
         traffic, unlinked = traffic_of(counted), counted.get(sums.UNLINKED, 0)
         # A spread shares every sum out in step with the traffic, which must leave the unlinked attempts exact.
-        if traffic >= 1 and unlinked in (0, traffic) and not trouble_of(counted) and not any(map(counted.get, _TIMED)):
+        is_plain = unlinked in (0, traffic) and not trouble_of(counted) and not any(map(counted.get, _TIMED))
+        if traffic >= 1 and is_plain and row.key not in short_of_quota:
             alike.setdefault((row.source, row.key, bool(unlinked), (latest - row.second) // MAX_SPREAD), []).append(row)
         else:
             result.append(row)

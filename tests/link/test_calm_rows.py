@@ -7,6 +7,7 @@ import pytest
 from stormwatch.core import sums
 from stormwatch.core.counts import MAX_SPREAD, CounterSet, Row, Source, by_second, total
 from stormwatch.core.keys import Edge
+from stormwatch.core.semantics.quotas import QuotaReading
 from stormwatch.core.tables import read_table, tables_of
 from stormwatch.core.wire import Sender
 from stormwatch.detect.traffic.sources import SourceChooser
@@ -65,6 +66,14 @@ def test_a_backlog_is_merged_and_its_trouble_goes_as_soon_as_it_can():
     assert calm_rows.due([], 102) == [row(100, failures=9)]
     sent = [each for second in range(102, 140) for each in calm_rows.due([row(second)], second + 1, can_send=False)]
     assert [len(each.counters.spread) for each in sent] == [8, MAX_SPREAD, MAX_SPREAD, MAX_SPREAD]
+
+
+@pytest.mark.parametrize(("remaining", "sent"), [(60, [60]), (10, [90, 10, 90])])
+def test_the_readings_of_a_quota_are_merged_only_while_it_is_ample(remaining, sent):
+    rows = [row(100), row(101), row(102)]
+    for each, left in zip(rows, (90, remaining, 90), strict=True):
+        each.counters.quotas = (QuotaReading("", "requests", 100, left, None, 20),)
+    assert [each.counters.quotas[0].remaining for each in buffer().drain(rows, 103)] == sent
 
 
 def test_no_hub_can_make_a_sender_wait_longer():

@@ -57,7 +57,7 @@ class WasteLedger:
         taken_over = []
         for second, _, edge, counters in rows:
             # Most sources write FAILOVERS as 0, so a calm row is known by its values and not by its names.
-            if not (isinstance(edge, Edge) and any(map(counters.sums.get, _OF_WASTE))):
+            if counters.spread or not (isinstance(edge, Edge) and any(map(counters.sums.get, _OF_WASTE))):
                 continue
             if wasted := counters[sums.FAILURES] + counters[sums.UNRETRYABLE]:
                 self._services[edge.owner][edge].add(second, Waste(wasted, probably_billed(counters.sums)))

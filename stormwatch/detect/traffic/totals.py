@@ -2,7 +2,8 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 
 from stormwatch.core import sums
 from stormwatch.core.bounded import BoundedDict
@@ -56,6 +57,12 @@ class RunningTotal:
     breaker: BreakerSummary | None = None  # It is None until a breaker changes state.
     hosts: BoundedDict[str, None] = field(default_factory=lambda: BoundedDict(MAX_HOSTS))  # Names that callers used.
 
+    def snapshot(self) -> "RunningTotal":
+        counters, breaker = CounterSet(self.counters.sums.copy()), self.breaker and replace(self.breaker)
+        copied = RunningTotal(counters, self.source, self.heard_at, self.blind_at, breaker)
+        copied.hosts.update(self.hosts)
+        return copied
+
     @property
     def lacks_attempts(self) -> bool:
         """Whether the number of attempts is unknown, because a log shows only the calls or only the retries."""
@@ -104,6 +111,14 @@ class TrafficTotals:
                 running.breaker.update(row)
             if sums.ATTEMPTS in counted or not running.counters.sums.get(sums.ATTEMPTS):
                 running.source = source
+
+    def snapshot(self) -> "TrafficTotals":
+        """A copy that will not change, so that slow work on it does not hold up the counting."""
+        copied = TrafficTotals()
+        copied.expired, copied.expired_429s, copied.quotas = deepcopy((self.expired, self.expired_429s, self.quotas))
+        copied.edges.update((edge, running.snapshot()) for edge, running in self.edges.items())
+        copied.services.update((service, running.snapshot()) for service, running in self.services.items())
+        return copied
 
     def forget_before(self, second: int) -> None:
         """Drop the edges and services that have been silent since this second. Their counts move to `expired`."""

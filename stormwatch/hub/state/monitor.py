@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence, Set
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from stormwatch.core.counts import Row
@@ -29,7 +30,7 @@ from stormwatch.hub.state.names import HubLimiter
 from stormwatch.hub.state.pace import ReportingPace
 from stormwatch.hub.state.prices import PriceList
 from stormwatch.hub.state.recent import EVERYWHERE, RecentCounts
-from stormwatch.hub.state.shared_results import SharedResults
+from stormwatch.hub.state.shared_results import EDGES_A_SECOND, SharedResults
 from stormwatch.hub.state.spending import WastedDollars
 from stormwatch.hub.store import journal
 from stormwatch.hub.store.baselines import load_baselines, pack_baselines, replace_baselines
@@ -83,6 +84,7 @@ class Monitor:
         self._edges_at_start: set[Edge] = set()
         self._services_at_start: set[Service] = set()
         self._index, self._indexed = EdgeIndex(()), (0, 0, 0)
+        self._resolver, self._resolver_made_at = self.totals.resolver(), 0.0
         self._judged = 0
         self._read_to = 0  # The last entry of the journal that has been read.
         self.reset()
@@ -238,21 +240,23 @@ class Monitor:
 
     def status(self) -> Document:
         """The status report, with totals since the hub started."""
-        with self.lock:
-            return status_report(
-                self.totals,
-                self.storms.values(),
-                self.detector.expected_ratio,
-                records=self.health["records"],
-                skipped=self.health["skipped"],
-                undecided=self.detector.undecided,
-                now=self._clock(),
-            )
+        with self.lock:  # The report of a large fleet takes seconds, and the detector must not wait for that.
+            totals, storms = self.totals.snapshot(), list(self.storms.values())
+            records, skipped = self.health["records"], self.health["skipped"]
+        return status_report(
+            totals,
+            storms,
+            partial(self._locked, self.detector.expected_ratio),
+            records=records,
+            skipped=skipped,
+            undecided=partial(self._locked, self.detector.undecided),
+            now=self._clock(),
+        )
 
-    def recent_rows(self, seconds: int, scope: Scope = EVERYWHERE) -> list[Row]:
+    def recent_rows(self, seconds: int, scope: Scope = EVERYWHERE, *, with_routes: bool = True) -> list[Row]:
         """The counts of the last `seconds` complete seconds, in one row for each edge and route in the scope."""
         with self.lock:
-            return self.recent.rows(self._clock(), seconds, scope)
+            return self.recent.rows(self._clock(), seconds, scope, with_routes=with_routes)
 
     def recent_rows_of(self, edges: Collection[Edge], seconds: int) -> list[Row]:
         """The same for these edges, and for the routes of their services."""
@@ -284,8 +288,12 @@ class Monitor:
             return self.totals.services.keys() | self._services_at_start
 
     def resolver(self) -> ServiceResolver:
+        """Finds the service behind a target. In a large fleet it may be some seconds old."""
         with self.lock:
-            return self.totals.resolver()
+            every = len(self.totals.edges) // EDGES_A_SECOND
+            if abs(self._clock() - self._resolver_made_at) >= every:
+                self._resolver, self._resolver_made_at = self.totals.resolver(), self._clock()
+            return self._resolver
 
     def activity(self, edge: Edge) -> float:
         """A score of how busy and troubled an edge has been recently, for ranking edges. The caller holds `lock`."""
@@ -297,6 +305,10 @@ class Monitor:
                 return self.storms[storm_id]
         with self._database.reading() as connection:
             return stored_storms.by_id(connection, storm_id)
+
+    def _locked(self, ask: Callable[[Edge], _T], edge: Edge) -> _T:
+        with self.lock:
+            return ask(edge)
 
     def _edge_index(self) -> EdgeIndex:
         """The index of the known edges. It is made again if an edge has come or gone."""

@@ -114,13 +114,16 @@ class RecentCounts:
             self._sources = {key: self._sources[key] for key in kept}
             self._regroup(list(self._by_service))
 
-    def rows(self, now: float, seconds: int, scope: Scope = EVERYWHERE) -> list[Row]:
+    def rows(self, now: float, seconds: int, scope: Scope = EVERYWHERE, *, with_routes: bool = True) -> list[Row]:
         """Add up the last `seconds` complete seconds, for each edge in the scope and each route of its services.
 
         An edge's row includes the sums of its Fanout rows, which say how many attempts each route caused. If the scope
         names a target but no service, its services are those that call the target.
         """
-        return self._complete_rows(self._keys_in(scope), now, seconds)
+        keys = self._keys_in(scope)
+        if not with_routes:
+            keys = {service: [key for key in own if isinstance(key, Edge)] for service, own in keys.items()}
+        return self._complete_rows(keys, now, seconds)
 
     def rows_of(self, keys: Iterable[EdgeOrRoute], now: float, seconds: int) -> list[Row]:
         """Add up the last `seconds` complete seconds, for each of these keys that has counts."""
@@ -152,16 +155,17 @@ class RecentCounts:
     def _keys_in(self, scope: Scope) -> dict[Service, list[EdgeOrRoute]]:
         if scope == EVERYWHERE:
             return self._by_service
-        if scope.service == ANY and scope.target != ANY and not scope.gateway_only:
-            self._edge_index = self._edge_index or EdgeIndex(key for key in self._indexes if isinstance(key, Edge))
-            services: Iterable[Service] = dict.fromkeys(edge.owner for edge in self._edge_index.within(scope))
-        else:
+        self._edge_index = self._edge_index or EdgeIndex(key for key in self._indexes if isinstance(key, Edge))
+        keys: defaultdict[Service, list[EdgeOrRoute]] = defaultdict(list)
+        for edge in self._edge_index.within(scope):
+            keys[edge.owner].append(edge)
+        services: Iterable[Service] = list(keys)
+        if scope.service != ANY or scope.target == ANY or scope.gateway_only:
             named = (service for service in self._by_service if scope.service in (ANY, service.service))
             services = filter(scope.covers_service, named)
-        return {
-            service: [key for key in self._by_service[service] if isinstance(key, Route) or scope.covers(key)]
-            for service in services
-        }
+        for service in services:
+            keys[service] += self.routes_of([service])
+        return keys
 
     def _complete_rows(self, by_service: dict[Service, list[EdgeOrRoute]], now: float, seconds: int) -> list[Row]:
         # A service's attempts are divided by its requests, so all of its rows must cover the same complete seconds.

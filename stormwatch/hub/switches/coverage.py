@@ -65,6 +65,7 @@ class Coverage:
                 self._gateways.append(sender)
         # A service of short jobs may have no process at this moment. Its next one will be like its last ones.
         self._agents = dict(gone | connected)
+        self._shares: dict[tuple[Service, Level], dict[Level, float]] = {}  # A cache of who applies which level.
 
     def gateways(self, scope: Scope, level: Level) -> list[Sender]:
         """The gateways that can apply this switch."""
@@ -85,8 +86,10 @@ class Coverage:
         attempts, agents = counters[sums.ATTEMPTS], self._agents.get(owner, [])
         guarded = min(counters[sums.GUARDED] / attempts, 1) if attempts else 1
         # Only a guard counts GUARDED, so one is running even if the hub has just started and has not heard from it.
-        applied = Counter(_level_applied(agent, level) for agent in agents) or Counter([level])
-        enforcing = {each: count / applied.total() for each, count in applied.items() if each}
+        if (enforcing := self._shares.get((owner, level))) is None:
+            applied = Counter(_level_applied(agent, level) for agent in agents) or Counter([level])
+            shares = {each: count / applied.total() for each, count in applied.items() if each}
+            enforcing = self._shares[owner, level] = shares
         willing = sum(enforcing.values())
         reached = min(guarded, willing)
         unrefusable = min(counters[sums.UNREFUSABLE] / max(counters[sums.RETRIES] * guarded, 1), 1)

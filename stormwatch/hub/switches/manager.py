@@ -93,7 +93,7 @@ class SwitchManager:
 
     def load(self, scope: Scope, seconds: int) -> ScopeLoad:
         """The traffic in a scope during the last `seconds` complete seconds."""
-        return self._sum_up(self._monitor.recent_rows(seconds, scope), scope, seconds)
+        return self._sum_up(self._monitor.recent_rows(seconds, scope, with_routes=scope.gateway_only), scope, seconds)
 
     def load_under(self, switch: Switch, seconds: int) -> ScopeLoad:
         """The traffic in a switch's scope, with failures counted as they were just before it was set."""

@@ -36,7 +36,7 @@ def in_process(spans):
         nodes[each.span_id] = SpanNode(each.kind, each.attributes, nodes.get(each.parent_id))
         tree.add(each.span_id, nodes[each.span_id])
     for each in sorted(spans, key=lambda each: each.end):
-        if node := tree.take(each.span_id):
+        if node := tree.take(each.span_id, each.error):
             tree.end(node, each)
     return result
 

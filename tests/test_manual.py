@@ -74,7 +74,7 @@ def test_the_switch_and_token_examples_run(hub_process, stormwatch_command, monk
         result = stormwatch_command(*(switches[0]["id"] if each == "ID" else each for each in arguments))
         assert result.status == 0, result.err
 
-    assert len(hub_process.get("/api/v1/audit").json()) == 6
+    assert len(hub_process.get("/api/v1/audit").json()) == 8
 
 
 def test_the_readmes_line_of_python_reports_to_a_hub(hub_process, upstream, monkeypatch):

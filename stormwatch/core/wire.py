@@ -10,7 +10,6 @@ from stormwatch.core.access_scope import AccessScope
 from stormwatch.core.counts import Row
 from stormwatch.core.keys import Process, Service
 from stormwatch.core.policy import MAX_SWITCHES, Level, Mode
-from stormwatch.core.retry_layers import encode_layers, read_layers
 from stormwatch.core.tables import count_rows, read_name, read_number, read_table, tables_of
 from stormwatch.core.version import __version__
 
@@ -144,7 +143,7 @@ def decode_delivery(body: bytes) -> Delivery:
             _batches(document["batches"]),
             _lines(document["lines"]) if "lines" in document else None,
             document.get("last") is True,
-            layers=encode_layers(read_layers(document["layers"])) if "layers" in document else "",
+            layers=_layers(document["layers"]) if "layers" in document else "",
         )
     except KeyError as error:
         raise ValueError(f"the counts lack the key {error}") from error
@@ -163,6 +162,12 @@ def _batches(batches: Any) -> list[Batch]:
         Batch(int(read_number(batch["sequence"])), [row for table in batch["tables"] for row in read_table(table)])
         for batch in batches
     ]
+
+
+def _layers(entries: Any) -> str:
+    from stormwatch.core import retry_layers  # Importing it any earlier would slow the start of every app.
+
+    return retry_layers.encode_layers(retry_layers.read_layers(entries))
 
 
 def _lines(document: Any) -> LineTotals:

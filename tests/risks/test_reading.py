@@ -15,7 +15,7 @@ import tenacity
 from tenacity import retry, stop_after_attempt
 
 import stormwatch
-from stormwatch.agent.layers import recorder, stack
+from stormwatch.agent.layers import call_sites, recorder
 from stormwatch.core.retry_layers import UNBOUNDED, FaultKind, Precision, read_layers
 from stormwatch.guard.runtime.thread_frames import top_frame_of
 from tests.risks.apps import APPS, async_sdk, sdk
@@ -168,8 +168,8 @@ def test_timeout_jitter_and_budget(app, upstream):
 
 
 def test_a_rare_call_site_is_read_at_once_and_a_busy_one_rarely(app, upstream, monkeypatch):
-    client, readings, read = httpx.Client(verify=False), [], stack.read_call_site
-    monkeypatch.setattr(stack, "read_call_site", lambda *arguments: readings.append(1) or read(*arguments))
+    client, readings, read = httpx.Client(verify=False), [], call_sites.read_call_site
+    monkeypatch.setattr(call_sites, "read_call_site", lambda *arguments: readings.append(1) or read(*arguments))
 
     def fetch():
         client.get(upstream.url).raise_for_status()
@@ -217,7 +217,7 @@ def test_the_readers_are_not_loaded_at_start_and_load_no_library(sink, upstream)
     code = f"""
         import sys, urllib3, stormwatch
         stormwatch.install(hub="{sink.url}", service="chat")
-        assert "stormwatch.agent.layers.stack" not in sys.modules
+        assert not {{"stormwatch.agent.layers.stack", "stormwatch.core.retry_layers"}} & set(sys.modules)
         before = set(sys.modules)
         urllib3.request("GET", "{upstream.url}")
         new = {{name.partition(".")[0] for name in set(sys.modules) - before}} - sys.stdlib_module_names

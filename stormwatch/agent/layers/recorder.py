@@ -1,15 +1,17 @@
-"""Chooses the few requests whose retry layers are read, and keeps what was found for the hub."""
+"""Chooses the few requests whose retry layers are read."""
 
 import sys
 import time
 from collections.abc import Hashable
-from importlib import import_module
 from random import Random
+from typing import TYPE_CHECKING
 
 from stormwatch.core.bounded import BoundedDict
 from stormwatch.core.keys import Edge
-from stormwatch.core.retry_layers import MAX_CALL_SITES, MAX_EDGES, CallSite, Precision, encode_layers
 from stormwatch.guard.runtime.failure_cache import _loops
+
+if TYPE_CHECKING:
+    from stormwatch.agent.layers.call_sites import CallSiteStore
 
 _ALWAYS_READ = 4  # This many requests are read at a new place in the code. Then the gaps grow.
 _LONGEST_GAP = 4000
@@ -27,7 +29,7 @@ class _Place:
 
 
 class LayerRecorder:
-    """The call sites of this process.
+    """The hook that sees every request end, and has the layers of a few read.
 
     Reading a call stack is slow, so most requests only glance at it. They look at the depth where the app's own code
     was first found, and at how many retry loops are running. That tells most new places from known ones. Threads share
@@ -37,9 +39,7 @@ class LayerRecorder:
     def __init__(self) -> None:
         self._depths: dict[Edge, int] = {}
         self._places: BoundedDict[Hashable, _Place] = BoundedDict(_MAX_PLACES)
-        self._call_sites: dict[Edge, tuple[CallSite, ...]] = {}
-        self._changes = 0
-        self._encoded = (0, "")
+        self._store: CallSiteStore | None = None
         self._second = self._readings = 0
         self._random = Random()  # The app may have seeded the shared generator.
 
@@ -68,31 +68,18 @@ class LayerRecorder:
 
     def encoded(self) -> str:
         """All the call sites, as they are sent to the hub."""
-        if (changes := self._changes) != self._encoded[0]:
-            self._encoded = changes, encode_layers(self._call_sites.copy())
-        return self._encoded[1]
+        return self._store.encoded() if self._store else ""
 
     def _may_read(self, edge: Edge) -> bool:
+        if self._store and not self._store.has_room_for(edge):
+            return False
         if (second := int(time.monotonic())) != self._second:
             self._second, self._readings = second, 0
-        has_room = edge in self._depths or len(self._depths) < MAX_EDGES
-        self._readings += has_room
-        return has_room and self._readings <= _MOST_READINGS_A_SECOND
+        self._readings += 1
+        return self._readings <= _MOST_READINGS_A_SECOND
 
     def _read(self, edge: Edge) -> None:
-        stack = import_module(f"{__package__}.stack")  # Importing it any earlier would slow the app's start.
-        site, depth = stack.read_call_site(edge, sys._getframe(1))
-        self._depths.setdefault(edge, depth)
-        known = self._call_sites.get(edge, ())
-        if site not in known and (worst := _worst_of((site, *known))) != known:
-            self._call_sites[edge] = worst
-            self._changes += 1
+        from stormwatch.agent.layers.call_sites import CallSiteStore  # Any earlier, this would slow the app's start.
 
-
-def _worst_of(sites: tuple[CallSite, ...]) -> tuple[CallSite, ...]:
-    """Drop the mildest call site if there are too many. One that cannot be read stays, since it may be the worst."""
-    ranked = sorted(sites, key=lambda each: each.severity)
-    if len(ranked) > MAX_CALL_SITES:
-        unreadable = [each for each in ranked if each.precision is Precision.AT_LEAST]
-        del ranked[unreadable == ranked[:1]]
-    return tuple(ranked)
+        self._store = self._store or CallSiteStore()
+        self._depths.setdefault(edge, self._store.read(edge, sys._getframe(1)))

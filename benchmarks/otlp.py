@@ -18,7 +18,7 @@ from stormwatch.otlp.from_protobuf import decode_protobuf
 from tests.support import traces
 
 BATCH = 512
-PAIRS = 9
+ROUNDS = 15
 
 
 def batches(copies: int) -> tuple[list[bytes], int]:
@@ -52,34 +52,44 @@ def walk(bodies: list[bytes]) -> None:
                     {pair.key: getattr(value := pair.value, value.WhichOneof("value")) for pair in span.attributes}
 
 
-def ingest(bodies: list[bytes]) -> None:
+def ingest(bodies: list[bytes]) -> TraceAssembler:
     assembler = TraceAssembler()
     for second, body in enumerate(bodies):
         assembler.add(decode_protobuf(body).spans, second / 20)
         if second % 20 == 0:
             assembler.release(second / 20)
     assert assembler.finish()
+    return assembler
 
 
 def cpu(work, bodies: list[bytes]) -> float:
     gc.collect()
     started = time.process_time()
-    work(bodies)
-    return time.process_time() - started
+    kept = work(bodies)
+    gc.collect(0)  # A short run would otherwise leave this to be paid for later, while a long one pays for it itself.
+    seconds = time.process_time() - started
+    del kept
+    return seconds
 
 
 def main() -> None:
     chance = random.Random(1)
+    loads = [batches(copies) for copies in (2, 20)]
     tune_interpreter()
-    for copies in (2, 20):
-        bodies, spans = batches(copies)
-        pairs = [{work: cpu(work, bodies) for work in chance.sample([walk, ingest], 2)} for _ in range(PAIRS)]
-        ours, peer = (statistics.median(pair[work] for pair in pairs) / spans for work in (ingest, walk))
-        ratio = statistics.median(pair[walk] / pair[ingest] for pair in pairs)
+    runs = [(work, size) for work in (walk, ingest) for size in range(len(loads))]
+    rounds = [
+        {(work, size): cpu(work, loads[size][0]) for work, size in chance.sample(runs, len(runs))}
+        for _ in range(ROUNDS)
+    ]
+    for size, (_, spans) in enumerate(loads):
+        ours, peer = (statistics.median(each[work, size] for each in rounds) / spans for work in (ingest, walk))
+        ratio = statistics.median(each[walk, size] / each[ingest, size] for each in rounds)
         print(
             f"{spans:>7,} spans: {1e6 * ours:.1f} µs a span ({1 / ours:,.0f} a second), "
             f"peer {1e6 * peer:.1f} µs: {ratio:.2f} of its rate"
         )
+    growth = statistics.median(each[ingest, 1] / each[ingest, 0] for each in rounds)
+    print(f"Ten times the spans cost {growth:.1f} times the CPU.")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
 """A real hub over HTTP: the fleet that one core holds, and how the hub answers while it is sent more than it can take.
 
-    python -m benchmarks.overload fleet [--edges 30000] [--storms 0.01] [--seconds 60] [--hubs 3 --database URL]
+    python -m benchmarks.overload fleet [--edges 30000] [--storms 0.01] [--seconds 60] [--postgresql 3]
     python -m benchmarks.overload saturated
 
 Both run if neither is named. `benchmarks/fleet.py` describes the agents. Each also keeps a poll for the policy open.
-The hubs are tied to the last core, or to one core each if there are enough. The agents and browsers use the first.
+The hubs are tied to the last core, or to one core each if there are enough. Everything else uses the first.
 """
 
 import argparse
@@ -26,6 +26,7 @@ from datetime import datetime
 from pathlib import Path
 
 import httpx
+import psutil
 
 from benchmarks import flip, otlp
 from benchmarks.fleet import EDGES, Fleet
@@ -34,6 +35,7 @@ from stormwatch.hub.server.connections import room_for_connections
 from stormwatch.link.backoff import Backoff
 from stormwatch.link.policy_poller import WAIT
 from tests.support.hub import running_hub
+from tests.support.postgres import running_postgres
 
 LONGEST_SECONDS = 300
 WARM_UP_SECONDS = 50  # By then the storms are open and the baselines are being learnt.
@@ -139,14 +141,16 @@ class Load:
 
 
 @contextmanager
-def loaded(fleet: Fleet, *, hubs: int = 1, database: str = "", with_spans: bool = False):
+def loaded(fleet: Fleet, *, postgresql: int = 0, with_spans: bool = False):
     """Run hubs under the fleet's load. The block begins after the warm-up, and its figures are printed at its end."""
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        running = []
-        for number in range(hubs):
+        os.sched_setaffinity(0, _CORES[:1])
+        running, server = [], stack.enter_context(running_postgres()) if postgresql else None
+        arguments = ("--database", server.new_database()) if server else ()
+        for number in range(postgresql or 1):
             os.sched_setaffinity(0, [_CORES[max(len(_CORES) - 1 - number, min(len(_CORES) - 1, 1))]])
             (place := Path(folder, str(number))).mkdir()
-            running.append(stack.enter_context(running_hub(place, *(("--database", database) if database else ()))))
+            running.append(stack.enter_context(running_hub(place, *arguments)))
         os.sched_setaffinity(0, _CORES[:1])
         ours, theirs = multiprocessing.Pipe()
         load = Load([hub.port for hub in running], fleet, with_spans=with_spans)
@@ -156,7 +160,8 @@ def loaded(fleet: Fleet, *, hubs: int = 1, database: str = "", with_spans: bool 
         time.sleep(WARM_UP_SECONDS)
         ours.send("report")
         ours.recv()
-        began, before = time.monotonic(), list(map(cpu_seconds, running))
+        began, before = time.monotonic(), [cpu_seconds(hub.process) for hub in running]
+        database_before = cpu_seconds(server.process) if server else 0
         yield running[0]
         ours.send("report")
         (statuses, waits), seconds = ours.recv(), time.monotonic() - began
@@ -166,7 +171,11 @@ def loaded(fleet: Fleet, *, hubs: int = 1, database: str = "", with_spans: bool 
         print(f"  a delivery is acknowledged in: {spread_of(waits)}")
         for hub, cpu in zip(running, before, strict=True):
             memory = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{hub.process.pid}/status").read_text())[1]
-            print(f"  a hub used {(cpu_seconds(hub) - cpu) / seconds:.2f} cores and {int(memory) / 1024:.0f} MB")
+            print(
+                f"  a hub used {(cpu_seconds(hub.process) - cpu) / seconds:.2f} cores and {int(memory) / 1024:.0f} MB"
+            )
+        if server:
+            print(f"  PostgreSQL used {(cpu_seconds(server.process) - database_before) / seconds:.2f} cores")
         process.kill()
         storms = [storm for storm in running[0].get("/api/v1/storms?limit=10000").json() if storm["paged_at"]]
         waited = [seconds_between(storm["started_at"], storm["paged_at"]) for storm in storms]
@@ -196,8 +205,10 @@ def browsing(hub, paths: list[str]):
         print(f"  {path[:24]} answers in: {spread_of(seconds)}")
 
 
-def cpu_seconds(hub) -> float:
-    return sum(map(int, Path(f"/proc/{hub.process.pid}/stat").read_text().rpartition(")")[2].split()[11:13])) / 100
+def cpu_seconds(process) -> float:
+    """The CPU time of a process and its children."""
+    parent = psutil.Process(process.pid)
+    return sum(sum(each.cpu_times()[:4]) for each in (parent, *parent.children()))
 
 
 def seconds_of(work) -> float:
@@ -217,7 +228,7 @@ def spread_of(seconds: list[float]) -> str:
 
 def hold_fleet(options: argparse.Namespace) -> None:
     print(f"{options.edges:,} busy edges in {options.edges // EDGES:,} processes, {options.storms:.0%} in a storm:")
-    with loaded(Fleet(options.edges, options.storms), hubs=options.hubs, database=options.database) as hub:
+    with loaded(Fleet(options.edges, options.storms), postgresql=options.postgresql) as hub:
         time.sleep(options.seconds / 2)
         print(f"  /metrics answers in {seconds_of(lambda: hub.get('/metrics')):.1f} s")
         time.sleep(options.seconds / 2)
@@ -238,8 +249,7 @@ def main() -> None:
     parser.add_argument("--storms", type=float, default=0.01, help="The share of edges in a storm, at most 0.1.")
     parser.add_argument("--seconds", type=int, default=60)
     parser.add_argument("--flips", type=int, default=8)
-    parser.add_argument("--hubs", type=int, default=1)
-    parser.add_argument("--database", default="", help="An empty PostgreSQL database, which several hubs need.")
+    parser.add_argument("--postgresql", type=int, default=0, metavar="HUBS", help="Run so many hubs on PostgreSQL.")
     options = parser.parse_args()
     logging.disable()  # Each agent would say that the hub has turned it away.
     if options.case != "saturated":

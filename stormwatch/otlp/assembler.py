@@ -161,7 +161,9 @@ class TraceAssembler:
         elif is_root:
             if not isinstance(meaning, InboundRequest):
                 meaning = job_of(entry.service, entry.name, entry.start, entry.end)
-            self._matcher.request(trace.root_state(top, is_rooted), meaning)
+            self._matcher.request(state := trace.root_state(top, is_rooted), meaning)
+            # The trace is kept for minutes, so let go of what only a request in progress needs.
+            state.unresolved, meaning.caller = state.unresolved or None, None
 
     def _forget_oldest(self) -> None:
         _, trace = self._traces.popitem(last=False)

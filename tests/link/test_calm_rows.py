@@ -60,6 +60,11 @@ def test_a_stray_failure_waits_but_keeps_its_own_second():
     assert (stray, merged.counters.spread) == (row(101, failures=1), [20, 0, 20])
 
 
+@pytest.mark.parametrize(("attempts", "sent"), [(12, 0), (11, 1)])
+def test_one_retried_call_is_trouble_only_on_a_quiet_edge(attempts, sent):
+    assert len(buffer().due([row(100, attempts, failures=1, retries=1)], 101)) == sent
+
+
 def test_a_backlog_is_merged_and_its_trouble_goes_as_soon_as_it_can():
     calm_rows = buffer()
     assert calm_rows.due([row(100, failures=9)], 101, can_send=False) == []

@@ -37,13 +37,13 @@ class Postgres:
 
     def start(self):
         command = [self._programs / "postgres", "-D", self._folder / "data", "-h", "127.0.0.1", "-p", str(self._port)]
-        self._process = subprocess.Popen([*command, "-k", "", "-F"], **self._options)
+        self.process = subprocess.Popen([*command, "-k", "", "-F"], **self._options)
         eventually(self._answers, timeout=60)
 
     def stop(self):
         """At once, with no checkpoint, as in a crash."""
-        self._process.send_signal(signal.SIGQUIT)
-        self._process.wait()
+        self.process.send_signal(signal.SIGQUIT)
+        self.process.wait()
 
     def new_database(self):
         name = f"hub_{next(self._numbers)}"
@@ -55,7 +55,7 @@ class Postgres:
         return f"postgresql://tests@127.0.0.1:{self._port}/{name}"
 
     def _answers(self):
-        assert self._process.poll() is None
+        assert self.process.poll() is None
         try:
             psycopg.connect(self._url("postgres")).close()
         except psycopg.OperationalError:

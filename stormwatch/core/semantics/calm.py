@@ -8,6 +8,9 @@ from stormwatch.core import sums
 CALM_SHARE: Final = 0.1
 """Traffic is calm while its trouble is no more than this share of it. The detector judges no edge that is calm."""
 
+# One failure and its retry are within an edge's allowance of a fifth, if they are among this many attempts.
+_STRAY, _HIDES_A_STRAY = 2, 12
+
 TRAFFIC: Final = (sums.ATTEMPTS, sums.INBOUND, sums.JOBS, sums.CAUSED)
 TROUBLE: Final = (
     *(sums.FAILURES, sums.RETRIES, sums.THROTTLED, sums.BREAKER_TRANSITIONS),
@@ -30,4 +33,7 @@ def is_calm(counted: Mapping[str, float]) -> bool:
     if counted.get(sums.BREAKER_TRANSITIONS) or counted.get(sums.BILLING_ERRORS):
         return False
     trouble = trouble_of(counted)
-    return not trouble or trouble <= CALM_SHARE * traffic_of(counted)
+    if not trouble:
+        return True
+    traffic = traffic_of(counted)
+    return trouble <= CALM_SHARE * traffic or (trouble <= _STRAY and traffic >= _HIDES_A_STRAY)

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from stormwatch.core.bounded import BoundedDict
-from stormwatch.core.counts import CounterSet, Row, Source, total
+from stormwatch.core.counts import Row, Source, total
 from stormwatch.core.keys import SeriesKey, Service
 from stormwatch.core.wire import Delivery
 from stormwatch.hub.ingest.clock_skew import ClockSkewEstimator
@@ -114,7 +114,7 @@ class Intake:
 
     def _merged(self, batches: Sequence[tuple[list[Row], int]], now: float) -> list[Row]:
         """Move rows onto the hub's clock, and merge those that have the same second, source and key."""
-        merged: dict[tuple[int, Source, SeriesKey], CounterSet] = {}
+        merged: dict[tuple[int, Source, SeriesKey], Row] = {}
         latest = int(now + _CLOCK_TOLERANCE)
         corrections = self._clock_skew.shifts(_seconds_on_foreign_clocks(batches), now)
         with_spreads = []  # These cover seconds of their own, so they are not merged.
@@ -125,12 +125,16 @@ class Intake:
                 if corrections and source in _FOREIGN_CLOCK_SOURCES:
                     second += corrections.get((series_key.owner, second), 0)
                 # Counts from the future are moved to the present, or the detector would not see them until then.
-                second = int(now) if second > latest else max(second, 0)
+                if not 0 <= second <= latest:
+                    second = int(now) if second > latest else 0
+                moved = row if second == row.second else row._replace(second=second)
                 if counters.spread:
-                    with_spreads.append(row if second == row.second else row._replace(second=second))
-                elif (first := merged.setdefault((second, source, series_key), counters)) is not counters:
-                    merged[second, source, series_key] = total((first, counters))
-        return [Row(*key, counters) for key, counters in merged.items()] + with_spreads
+                    with_spreads.append(moved)
+                elif first := merged.get(key := (second, source, series_key)):
+                    merged[key] = Row(*key, total((first.counters, counters)))
+                else:
+                    merged[key] = moved
+        return [*merged.values(), *with_spreads]
 
 
 def _unseen(deliveries: Sequence[tuple[Delivery, float]], sequences: dict[str, int]) -> list[tuple[list[Row], int]]:

@@ -14,7 +14,7 @@ BUSY_ROWS = 2000
 
 _SECONDS = 10  # Both the hub's load and a service's trouble are measured over this long.
 _FEW = 10  # So little trouble is far from a storm, whatever share of the traffic it is.
-_WATCH_SECONDS = 60
+_WATCH_SECONDS = 20  # This is short, because after a fleet-wide blip every service is watched.
 
 
 class ReportingPace:

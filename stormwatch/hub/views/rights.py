@@ -29,7 +29,7 @@ class PageRights:
     def own_offer(self, offer: Document, steps: list[Document], edge: Document) -> Document:
         """The switch to fill the form with. If the best one is another team's, it is the best of the visitor's own."""
         on_edge = [offer | {"level": Level.NO_RETRIES.value, "scope": asdict(_scope(edge))}] if edge["target"] else []
-        choices = [offer, *(step["offer"] for step in steps if not step["switch"]), *on_edge]
+        choices: list[Document] = [offer, *(step["offer"] for step in steps if not step["switch"]), *on_edge]
         return next((each for each in choices if self.may_switch(each["scope"])), offer)
 
 

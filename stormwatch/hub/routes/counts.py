@@ -21,7 +21,7 @@ from stormwatch.hub.store.database import StoreError
 MAX_DELIVERY_BYTES = 16 << 20
 
 _GATHER_SECONDS = 0.1  # A busy hub waits this long before a commit, so that many deliveries can share it.
-_BYTES_AT_ONCE = 1 << 20
+_BYTES_AT_ONCE = 512 << 10  # A commit is kept short, because it slows everything else that the hub is asked.
 _MAX_REFUSAL = 1000  # An agent reads only a short reply.
 
 router = APIRouter()
@@ -50,35 +50,39 @@ class _PendingDelivery:
 
 
 class DeliveryBatcher:
-    """Commits the deliveries of many requests together, because one commit for each would be too slow.
-
-    Whichever request holds the lock commits every delivery that is waiting, including those of other requests.
-    """
+    """Commits the deliveries of many requests together, because one commit for each would be too slow."""
 
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
         self.queue = IngestQueue(hub.health)
-        self._waiting: list[_PendingDelivery] = []
-        self._lock = asyncio.Lock()
+        self._waiting: dict[_PendingDelivery, asyncio.Event] = {}
+        self._committing: asyncio.Task[None] | None = None
         self._thread = anyio.CapacityLimiter(1)
-        self._was_busy = False
+        self._pause = 0.0
 
     async def commit(self, pending: _PendingDelivery) -> _Reply:
         """Wait until this delivery is committed, and return the reply to it."""
-        self._waiting.append(pending)
-        async with self._lock:
-            while pending.outcome is None:
-                await asyncio.sleep(_GATHER_SECONDS if self._was_busy else 0)
-                group, self._waiting = self._waiting, []
-                self._was_busy = len(group) > 1
-                try:
-                    await anyio.to_thread.run_sync(self._decode_and_commit, group, limiter=self._thread)
-                # Deliveries with no outcome go back in line, even after an error, or they would wait for ever.
-                finally:
-                    self._waiting[:0] = [each for each in group if each.outcome is None]
-        if isinstance(pending.outcome, Exception):
-            raise pending.outcome
-        return pending.outcome
+        done = self._waiting[pending] = asyncio.Event()
+        if self._committing is None or self._committing.done():
+            self._committing = asyncio.create_task(self._commit_all())
+        await done.wait()
+        if isinstance(pending.outcome, _Reply):
+            return pending.outcome
+        raise pending.outcome or AssertionError
+
+    async def _commit_all(self) -> None:
+        while self._waiting:
+            await asyncio.sleep(self._pause)
+            group = list(self._waiting)
+            try:
+                await anyio.to_thread.run_sync(self._decode_and_commit, group, limiter=self._thread)
+            except Exception as error:  # Every delivery needs an outcome in the end, or it would wait for ever.
+                for pending in group:
+                    pending.outcome = pending.outcome or error
+            for pending in group:
+                if pending.outcome:
+                    self._waiting.pop(pending).set()
+            self._pause = _GATHER_SECONDS if len(group) > 1 and group[-1].outcome else 0
 
     def _decode_and_commit(self, group: list[_PendingDelivery]) -> None:
         """Commit deliveries from the front of the group, up to about _BYTES_AT_ONCE. The rest get no outcome yet."""

@@ -81,7 +81,7 @@ def flip(
     if at is not None:  # A hub that cannot schedule a switch refuses this key, and does not turn the switch on now.
         request["starts_at"] = parse_start(at)
     expected = ask_hub(hub, "POST", f"{_PATH}/preview", request)
-    if expected["refusal"] and preview:
+    if expected.get("refusal") and preview:
         errors.print(f"Warning: {expected['refusal']}", style="yellow")
     for warning in expected["warnings"]:
         errors.print(f"Warning: {warning}", style="yellow")

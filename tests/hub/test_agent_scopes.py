@@ -9,6 +9,7 @@ import pytest
 
 from stormwatch.core.counts import Source
 from stormwatch.core.keys import Edge
+from stormwatch.core.retry_layers import CallSite, FaultKind, Layer, encode_layers
 from stormwatch.core.wire import ENFORCER_HEADER, Sender, encode_batch, encode_delivery
 from stormwatch.hub.config.file import Config
 from stormwatch.hub.ingest.grpc_traces import _EXPORT, receiving
@@ -74,6 +75,15 @@ def test_the_counts_inside_the_scope_are_taken_all_the_same(hub, staging, sender
     assert reply["sequence"] == 1
     assert "'chat' in 'prod'" in reply["refused"]
     assert counted(hub) == {"staging"}
+
+
+def test_a_token_cannot_describe_the_retry_layers_of_a_service_outside_its_scope(hub, staging):
+    sites = [CallSite((Layer("tenacity", (9,) * len(FaultKind)),))]
+    body = encode_delivery(IN_STAGING, hub.now, 0, [], layers=encode_layers({CHAT: sites, STAGING_CHAT: sites}))
+
+    staging.post("/api/v1/counts", content=body, headers={"content-type": "application/json"}).raise_for_status()
+
+    assert [each["environment"] for each in hub.get("/api/v1/risks")] == ["staging"]
 
 
 def test_a_sender_logs_once_that_some_of_its_counts_were_refused(hub, staging, caplog):

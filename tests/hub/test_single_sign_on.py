@@ -1,18 +1,22 @@
 import base64
+import html
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from urllib.parse import parse_qs, urlsplit
 
+import flask
 import httpx
 import pytest
 from joserfc import jwt
 from joserfc.jwk import ECKey
 from pydantic import ValidationError
 
-from stormwatch.cli.checks.oidc import check_oidc
+from stormwatch.cli.checks.oidc import _missing_features, check_oidc
 from stormwatch.hub.auth.oidc import provider as provider_module
+from stormwatch.hub.auth.oidc.config import GOOGLE
+from stormwatch.hub.auth.oidc.people import identity_of
 from stormwatch.hub.config.file import Config
 from tests.support.browser import served
 from tests.support.clocked_hub import OPERATOR_TOKEN, clocked_hub
@@ -105,6 +109,10 @@ def test_the_scopes_of_two_groups_are_not_mixed(provider, browser):
         ({"email": "KIOSK@example.org", "email_verified": "true"}, {}, ["read", "operate", "manage"]),
         ({"groups": None}, {"groups": ["chat-team"]}, ["read", "operate"]),
         ({"groups": [], "email": None}, {"email": "a@example.com", "email_verified": True}, ["read"]),
+        ({"groups": [], "email_verified": None, "xms_edov": True}, {}, ["read"]),
+        ({"groups": [], "email_verified": None, "xms_edov": False}, {}, None),
+        ({"groups": [], "email_verified": False, "xms_edov": True}, {}, None),
+        ({"groups": [], "email": None, "email_verified": None, "xms_edov": True}, {"email": "a@example.com"}, None),
         ({"groups": [], "email_verified": False}, {}, None),
         ({"groups": [], "email_verified": "false"}, {}, None),
         ({"groups": [], "email_verified": None}, {}, None),
@@ -122,6 +130,64 @@ def test_groups_and_verified_addresses_decide_the_role(provider, browser, claims
 
     assert (who(browser) or {}).get("permissions") == permissions
     assert ("has no access to this hub. Ask the platform team." in reply.text) == (permissions is None)
+
+
+@pytest.mark.parametrize(
+    ("claims", "counts"),
+    [
+        ({"email": "a@example.com", "hd": "example.com"}, True),
+        ({"email": "a@gmail.com"}, True),
+        ({"email": "a@example.com"}, False),
+    ],
+)
+def test_a_private_google_account_with_a_work_address_does_not_pass_for_the_companys(claims, counts):
+    identity = identity_of({"sub": "1", "email_verified": True} | claims, oidc_config(GOOGLE).oidc)
+
+    assert bool(identity.verified_email) == counts
+
+
+@pytest.mark.parametrize(
+    ("claims", "cause"),
+    [
+        ({"groups": ["/platform", "/book-club"]}, "gave the groups /platform, /book-club."),
+        ({"groups": None, "_claim_names": {"groups": "src1"}}, "because there are too many"),
+        ({"groups": None}, "gave no groups"),
+    ],
+)
+def test_someone_with_no_access_sees_their_groups_and_can_try_another_account(provider, browser, claims, cause):
+    provider.claims |= claims | {"email": "private@example.net"}
+
+    page = provider.sign_in(browser).text
+    link = html.unescape(page.partition('">Try another account')[0].rpartition('"')[2])
+    address = browser.get(link, follow_redirects=False).headers["location"]
+
+    assert cause in page
+    assert parse_qs(urlsplit(address).query)["prompt"] == ["login"]
+
+
+def test_the_log_says_why_someone_is_only_a_viewer_if_their_groups_are_missing(provider, browser, caplog):
+    provider.claims["groups"] = None
+    provider.sign_in(browser)
+
+    assert "No rule with groups applies to on-call@example.com (SSO)" in caplog.text
+
+
+def test_a_change_of_the_providers_key_needs_no_restart(provider, browser):
+    provider.sign_in(browser)
+    provider.key = ECKey.generate_key(auto_kid=True)
+
+    assert provider.sign_in(browser).status_code == 303
+
+
+def test_someone_whose_address_is_not_verified_can_be_signed_out_by_it(hub, provider, browser):
+    provider.claims |= {"email_verified": None, "preferred_username": "On-Call@example.com"}
+    provider.sign_in(browser)
+
+    assert hub.post("/api/v1/sessions/end", name="on-call@example.com") == {"ended": 1}
+
+
+def test_the_cookie_outlasts_the_session_so_that_an_open_tab_is_told_why_it_ended(provider, browser):
+    assert f"Max-Age={13 * 3600};" in provider.sign_in(browser).headers.get_list("set-cookie")[0]
 
 
 def test_groups_can_be_in_a_nested_claim(hub, provider, browser):
@@ -338,6 +404,25 @@ class TestWhenTheProviderFails:
 
         assert cause in provider.sign_in(browser).text
 
+    @pytest.mark.parametrize("fault", ["down", "slow", "not JSON"])
+    def test_an_operator_gets_in_without_userinfo(self, provider, browser, monkeypatch, fault):
+        released = threading.Event()
+        answers = {"down": lambda: ("", 503), "slow": lambda: released.wait() and None, "not JSON": lambda: "a.b.c"}
+        provider.before_request = lambda: answers[fault]() if flask.request.path == "/userinfo" else None
+        provider.claims["email_verified"] = None
+        monkeypatch.setattr(provider_module, "OPTIONAL_TIMEOUT", 0.05 if fault == "slow" else 300)
+        try:
+            provider.sign_in(browser)
+        finally:
+            released.set()
+
+        assert "operate" in who(browser)["permissions"]
+
+    def test_a_client_secret_that_has_expired_is_explained(self, hub, provider, browser):
+        browser = restarted(hub, browser, oidc_config(provider.url, client_secret="dummy-old-secret"))
+
+        assert "may have expired. Sign in with a token, and tell the platform team." in provider.sign_in(browser).text
+
     def test_the_hub_gives_up_on_a_slow_one(self, provider, browser, monkeypatch):
         released = threading.Event()
         provider.before_request = lambda: released.wait() and None
@@ -380,6 +465,21 @@ def test_doctor_checks_the_set_up(provider, metadata, settings, expected):
     results = check_oidc(oidc_config(provider.url, **settings).oidc, HUB)
 
     assert expected in "\n".join(f"{each.status}: {each.text} {each.remedy}" for each in results)
+
+
+def test_doctor_does_not_vouch_for_a_secret_that_the_provider_never_looked_at(provider):
+    provider.before_request = lambda: ({"error": "invalid_grant"}, 400) if flask.request.path == "/token" else None
+
+    assert (
+        "did not say whether it accepts"
+        in check_oidc(oidc_config(provider.url, client_secret="wrong").oidc, HUB)[0].text
+    )
+
+
+def test_doctor_says_that_google_has_no_groups():
+    [result] = _missing_features(oidc_config(GOOGLE).oidc, {"jwks": {"keys": ["dummy"]}})
+
+    assert "Google gives no groups" in result.text
 
 
 @pytest.mark.parametrize(

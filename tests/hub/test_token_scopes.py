@@ -85,6 +85,23 @@ def test_a_refusal_gives_the_scope_and_names_who_can(hub, team):
     assert "search" not in error
 
 
+@pytest.mark.parametrize(
+    ("scope", "advice"),
+    [
+        ({"service": "payments-api"}, "the environment to 'prod'."),
+        ({"environment": "prod", "target": CHAT.target}, "the service to 'payments-api'."),
+        ({"target": CHAT.target}, "the service to 'payments-api' and the environment to 'prod'."),
+        ({"target": "elsewhere"}, ""),
+    ],
+)
+def test_a_refusal_says_how_to_cover_only_ones_own_part(hub, team, scope, advice):
+    hub.run(3, traffic(), traffic(CHAT._replace(service="payments-api")))
+
+    error = flip(team, **scope).json()["error"]
+
+    assert error.partition("what is yours, set ")[2].partition(" Ask")[0] == advice
+
+
 def test_a_switch_that_a_mesh_would_apply_to_other_teams_is_refused(hub, team):
     hub.run(3, traffic(CHAT._replace(model="")))
     assert flip(team, **PAYMENTS, target="api.example.com").status_code == 201
@@ -92,6 +109,8 @@ def test_a_switch_that_a_mesh_would_apply_to_other_teams_is_refused(hub, team):
     hub.api.get("/api/v1/policy", headers={ENFORCER_HEADER: json.dumps(mesh.to_document())})
 
     assert "all callers of api.example.com, including chat" in flip(team, **PAYMENTS, target="api.example.com").text
+    for same_host in ("API.example.com:8443", "outbound|443||api.example.com"):
+        assert flip(team, **PAYMENTS, target=same_host).status_code == 403
     assert flip(team, **PAYMENTS, target="payments-db").status_code == 201
     assert flip(team, **PAYMENTS).status_code == 201
 
@@ -128,6 +147,41 @@ def test_a_scoped_token_does_not_count_as_a_spare_for_the_last_operators(tmp_pat
         hub.now += 2
 
         assert last.delete("/api/v1/tokens/operator").status_code == 409
+
+
+def test_a_token_that_expires_first_is_no_spare_and_the_last_ones_expiry_is_announced(tmp_path):
+    with clocked_hub(tmp_path, operator_token="") as hub:
+        first = hub.client((tmp_path / "operator.token").read_text().strip())
+        made = first.post("/api/v1/tokens", json={"name": "spare", "role": "operator", "seconds": 30 * 86_400})
+        spare = hub.client(made.json()["token"])
+        assert "once the others expire" in spare.delete("/api/v1/tokens/operator").text
+        hub.now += 24 * 86_400
+        assert "expires in" not in spare.get("/audit").text
+
+        spare.delete("/api/v1/tokens/operator?confirm=true").raise_for_status()
+
+        assert "No token will then be able to create another" in spare.get("/audit").text
+
+
+def test_the_pages_warn_before_a_token_that_apps_use_expires(hub):
+    apps, _ = (holder(hub, name, "agent", seconds=30 * 86_400) for name in ("apps", "unused"))
+    warnings = []
+    for days in (22, 2):
+        hub.now += days * 86_400
+        apps.get("/api/v1/policy", headers={ENFORCER_HEADER: json.dumps(Sender("a", service="chat").to_document())})
+        warnings.append(hub.api.get("/audit").text.count("will then stop reporting"))
+
+    assert warnings == [0, 1]
+
+
+def test_doctor_accepts_a_token_at_a_hub_that_cannot_describe_it(hub):
+    async def older(scope, receive, send):
+        await hub.app(scope | {"path": scope.get("path", "").replace("whoami", "missing")}, receive, send)
+
+    with served(older) as url:
+        good, bad = (check_hubs(HubAddress(url, secret))[1][1] for secret in (OPERATOR_TOKEN, "dummy-unknown"))
+
+    assert (good.status, "too old" in good.text, bad.status) == ("ok", True, "failed")
 
 
 def test_a_token_and_its_sessions_stop_when_it_expires(hub):
@@ -235,3 +289,16 @@ def test_quieting_ones_own_storm_does_not_keep_another_teams_from_paging(tmp_pat
         theirs = next(each for each in hub.get("/api/v1/storms") if each["service"] == "search")
         assert (theirs["silenced_by"], theirs["acknowledged_by"]) == (None, None)
         assert upstream.received
+
+
+def test_a_team_acknowledges_its_part_of_an_incident_by_the_id_of_any_storm_in_it(hub):
+    hub.run(20, traffic(retries=40), traffic(CHAT._replace(service="search"), retries=40))
+    [theirs] = (each["id"] for each in hub.get("/api/v1/storms") if each["service"] == "search")
+
+    for name, code in (("billing", 403), ("chat", 200)):
+        assert holder(hub, name, services=[name]).post(f"/api/v1/storms/{theirs}/ack", json={}).status_code == code
+
+    assert {each["service"]: each["acknowledged_by"] for each in hub.get("/api/v1/storms")} == {
+        "chat": "chat",
+        "search": None,
+    }

@@ -14,11 +14,12 @@ from stormwatch.cli.checks.result import Check, CheckResult, CheckStatus
 from stormwatch.core.access_scope import AccessScope
 from stormwatch.core.page_delivery import FAILING_RECEIVER_REMEDY, failing_receiver_sentence
 from stormwatch.core.switch_phrases import duration
+from stormwatch.core.wire import POLICY_PATH
+from stormwatch.hub.auth.roles import EXPIRY_NOTICE
 from stormwatch.link.connection import HubAddress, HubConnection, HubError
 
 _TIMEOUT = 5
 _CLOCK_TOLERANCE = 5  # The Date header has whole seconds only, and the hub updates it once a second.
-_EXPIRES_SOON = 7 * 86_400
 _MAKE_ONE = "Ask an operator to run `stormwatch token create NAME --role agent`, and put it in STORMWATCH_TOKEN."
 _hub, _token, _clock, _paging = Check("hub"), Check("token"), Check("clock"), Check("paging")
 
@@ -68,22 +69,35 @@ def _check_health(hub: HubAddress) -> CheckResult:
 def _check_token(connection: HubConnection, has_token: bool, seen: dict[str, Any]) -> CheckResult:
     """Ask the hub what the token may do. The hub's status is added to `seen`, if the token may read it."""
     try:
-        caller = connection.request("GET", "/api/v1/whoami")
-        seen |= connection.request("GET", "/api/v1/status") if "read" in caller["permissions"] else {}
+        connection.request("GET", POLICY_PATH)  # Every role may read this, at a hub of any version.
+        seen |= _get_unless(403, connection, "/api/v1/status") or {}
+        caller = _get_unless(404, connection, "/api/v1/whoami")
     except HubError as error:
         text = "There is no token, and this hub needs one." if error.status == 401 and not has_token else str(error)
         return _token.failed(text, _MAKE_ONE)
     if not has_token:
         text = "There is no token. This machine does not need one to send counts or to read."
         return _token.ok(text, "To turn on a switch, you need an operator's token.")
+    if caller is None:
+        return _token.ok("The hub accepts the token, but is too old to say what its role is.")
     text, remedy = _role(caller["permissions"])
     [scope] = (AccessScope(tuple(each["environments"]), tuple(each["services"])) for each in caller["scopes"])
     text += "" if scope.is_unlimited else f" It is only for {scope}."
     if expiry := caller["expires_at"]:
         text += f" It expires at {expiry}."
-        if datetime.fromisoformat(expiry).timestamp() - time.time() < _EXPIRES_SOON:
+        if datetime.fromisoformat(expiry).timestamp() - time.time() < EXPIRY_NOTICE:
             return _token.warning(text, "Replace it before then, with one from `stormwatch token create`.")
     return _token.ok(text, remedy)
+
+
+def _get_unless(status: int, connection: HubConnection, path: str) -> Any:
+    """The hub's reply, or None if it answers with this status."""
+    try:
+        return connection.request("GET", path)
+    except HubError as error:
+        if error.status != status:
+            raise
+        return None
 
 
 def _role(permissions: list[str]) -> tuple[str, str]:

@@ -6,7 +6,7 @@ from typing import Any
 import anyio
 
 from stormwatch.cli.checks.result import Check, CheckResult
-from stormwatch.hub.auth.oidc.config import OidcConfig, is_safe_address
+from stormwatch.hub.auth.oidc.config import GOOGLE, OidcConfig, is_safe_address
 from stormwatch.hub.auth.oidc.errors import SignInError
 from stormwatch.hub.auth.oidc.provider import IdentityProvider
 
@@ -52,6 +52,11 @@ def _missing_features(config: OidcConfig, metadata: Mapping[str, Any]) -> list[C
     if lacks("code_challenge_methods_supported", "S256"):
         results.append(_oidc.warning("The provider does not offer PKCE with S256.", "Turn it on there."))
     if config.uses_emails and lacks("claims_supported", "email_verified"):
-        text = "The provider does not list the claim email_verified. Without it, no rule with emails applies."
-        results.append(_oidc.warning(text, "Sign in once to try it. If you are refused, use groups."))
+        text = (
+            "The provider does not list the claim email_verified, which rules with emails need. It may still send it."
+        )
+        remedy = "Sign in once to try it. If you are refused, use groups, or in Microsoft Entra add the claim xms_edov."
+        results.append(_oidc.warning(text, remedy))
+    if config.groups and config.groups_claim == "groups" and config.issuer == GOOGLE:
+        results.append(_oidc.failed("Google gives no groups, so no rule with groups can apply.", "Use emails."))
     return results

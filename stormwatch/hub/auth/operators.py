@@ -14,6 +14,8 @@ from stormwatch.hub.switches.reach import some_of
 if TYPE_CHECKING:
     from stormwatch.hub.hub import Hub
 
+_MOST_CHOICES = 3
+
 
 @dataclass(frozen=True, slots=True)
 class OperatorRights:
@@ -44,7 +46,8 @@ class OperatorRights:
             return ""
         service = "every service" if outside.service == ANY else outside.service
         environment = "every environment" if outside.environment == ANY else outside.environment or "no environment"
-        return f"{self.limit}, and this covers {service} in {environment}. {self.who_can(*asked)}"
+        advice = self._how_to_narrow(outside) if isinstance(outside, Scope) else ""
+        return f"{self.limit}, and this covers {service} in {environment}. {advice}{self.who_can(*asked)}"
 
     def why_not_switch(self, scope: Scope) -> str:
         """Like `why_not`, but it also counts the other services that a switch would reach through a mesh."""
@@ -77,9 +80,27 @@ class OperatorRights:
         return f"Ask someone who can: {some_of(names)}." if names else "Ask whoever runs the hub."
 
     @property
+    def is_scoped(self) -> bool:
+        return not self.may(Scope())
+
+    @property
     def limit(self) -> str:
         """A clause that gives the operator's scopes."""
         return f"{self.name} may act only on {', and on '.join(map(str, self.scopes)) or 'nothing'}"
+
+    def _how_to_narrow(self, scope: Scope) -> str:
+        """A sentence that gives the names with which the operator could act on their own part of a scope, or ""."""
+        services = self.hub.monitor.known_services()
+        inside = {edge.owner for edge in self.hub.monitor.edges_in(scope)}
+        inside = inside or {each for each in services if scope.covers_service(each) and scope.target == ANY}
+        choices = set()
+        for own in filter(self.may, inside):
+            service, environment = {"service": own.service}, {"environment": own.environment}
+            names = next(
+                each for each in (service, environment, service | environment) if self.may(replace(scope, **each))
+            )
+            choices.add(" and ".join(f"the {part} to {name!r}" for part, name in names.items()))
+        return f"To cover only what is yours, set {', or '.join(sorted(choices)[:_MOST_CHOICES])}. " if choices else ""
 
     def _others_behind_mesh(self, scope: Scope) -> set[Service]:
         """The callers of a switch's target that are not the operator's, if a mesh would cut their retries too."""
@@ -89,5 +110,12 @@ class OperatorRights:
         senders = (status.sender for status in self.hub.senders.all())
         meshes = {each.owner for each in senders if each.kind == "gateway" and each.service == ANY}
         places = {(mesh.environment, mesh.site) for mesh in meshes if serves(mesh, scope)}
-        callers = {edge.owner for edge in self.hub.monitor.known_edges() if widened.covers(edge)} if places else ()
+        edges = self.hub.monitor.known_edges() if places else ()
+        callers = {edge.owner for edge in edges if _host(edge.target) == _host(scope.target)}
         return {each for each in callers if (each.environment, each.site) in places and not self.may(each)}
+
+
+def _host(target: str) -> str:
+    """A mesh cuts retries on every port of a host. An Istio cluster is `outbound|PORT|SUBSET|HOST`."""
+    name = target.rpartition("|")[2].lower()
+    return name.rpartition(":")[0] or name

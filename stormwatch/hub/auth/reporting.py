@@ -1,10 +1,12 @@
 """Keeps what a token sends inside the token's scope, so that it can neither raise nor hide another team's storm."""
 
+import json
 from collections.abc import Iterable
 from dataclasses import replace
 
 from stormwatch.core.access_scope import AccessScope
 from stormwatch.core.keys import Service
+from stormwatch.core.retry_layers import encode_layers, read_layers
 from stormwatch.core.wire import Delivery, Sender
 from stormwatch.hub.errors import ForbiddenError
 from stormwatch.hub.server.health import HubHealth
@@ -43,7 +45,7 @@ class ReportingLimit:
             if outside == owners and not _names_no_service(sender):
                 raise ForbiddenError(refusal)
             batches = [each._replace(rows=[r for r in each.rows if r.key.owner not in outside]) for each in batches]
-        return claimed._replace(sender=sender, batches=batches), refusal
+        return claimed._replace(sender=sender, batches=batches, layers=self._layers(claimed.layers)), refusal
 
     def spans(self, claimed: DecodedSpans) -> DecodedSpans:
         """The spans, with those from outside the scope rejected. Raises ForbiddenError if that is all of them."""
@@ -57,6 +59,14 @@ class ReportingLimit:
         for span in spans:
             span.process = processes[span.process]
         return replace(claimed, spans=spans, rejected=rejected)
+
+    def _layers(self, claimed: str) -> str:
+        """Retry layers name their own edges, so those of other services are left out."""
+        call_sites = read_layers(json.loads(claimed)) if claimed else {}
+        if outside := self._outside({edge.owner for edge in call_sites}):
+            self._refuse(outside)
+            return encode_layers({edge: sites for edge, sites in call_sites.items() if edge.owner not in outside})
+        return claimed
 
     def _outside(self, services: set[Service]) -> set[Service]:
         return {service for service in services if not self._scope.includes(service)}

@@ -1,10 +1,13 @@
 """Tokens, their roles, and what each role allows."""
 
+import math
 from collections.abc import Sequence
 from enum import Flag, StrEnum, auto
 from typing import NamedTuple
 
 from stormwatch.core.access_scope import UNLIMITED, AccessScope
+
+EXPIRY_NOTICE = 7 * 86_400
 
 
 class Permission(Flag):
@@ -47,5 +50,13 @@ class Token(NamedTuple):
     def permissions(self) -> Permission:
         return self.role.permissions(self.scopes)
 
+    @property
+    def ends_at(self) -> float:
+        return math.inf if self.expires_at is None else self.expires_at
+
     def has_expired(self, now: float) -> bool:
-        return self.expires_at is not None and now >= self.expires_at
+        return now >= self.ends_at
+
+    def expires_soon(self, now: float) -> bool:
+        """Whether it is in its last week. One that was made to last under a month gets a quarter of its life."""
+        return self.ends_at - now < min(EXPIRY_NOTICE, (self.ends_at - self.created_at) / 4)

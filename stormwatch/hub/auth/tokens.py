@@ -7,7 +7,7 @@ import re
 import secrets
 import threading
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +16,7 @@ import msgspec
 from sqlalchemy import Connection, select
 
 from stormwatch.core.access_scope import UNLIMITED, AccessScope
+from stormwatch.core.switch_phrases import duration
 from stormwatch.hub.auth.oidc.config import OidcConfig, fold_email
 from stormwatch.hub.auth.oidc.people import Identity, Person, person_of
 from stormwatch.hub.auth.roles import Permission, Role, Token
@@ -115,6 +116,20 @@ class TokenStore:
                 return "your token expired"
         return "your sign-in expired or was revoked"
 
+    def expiry_warnings(self, senders_use: Callable[[], Container[str]]) -> list[str]:
+        """A warning for each token whose coming expiry would cut off senders, or leave nobody to manage the hub."""
+        warnings: list[str] = []
+        soon = [token for token in self.valid_tokens() if token.expires_soon(self._clock())]
+        in_use = senders_use() if soon else ()
+        for token in soon:
+            opening = f"The token {token.name!r} expires in {duration(token.ends_at - self._clock())}."
+            if token.name in in_use:
+                harm = "The apps that use it will then stop reporting, and will not hear of new switches."
+                warnings.append(f"{opening} {harm} Give them a new token before then.")
+            elif self._outlasts_other_managers(token):
+                warnings.append(f"{opening} No token will then be able to create another, so create one before then.")
+        return warnings
+
     def last_uses(self) -> dict[str, float]:
         """When each token was last used, by its id. A use on another hub is seen once that hub has saved it."""
         with self._database.reading() as connection:
@@ -180,10 +195,11 @@ class TokenStore:
                 raise NotFoundError(f"There is no token called {name[:64]!r}. See `stormwatch token list`.")
             if name == FROM_ENVIRONMENT:
                 raise ConflictError(f"To revoke that token, restart the hub without {FROM_ENVIRONMENT}.")
-            if not even_if_last and self._managers() == [token]:
+            if not even_if_last and self._outlasts_other_managers(token):
+                others = " once the others expire" if len(self._managers()) > 1 else ""
                 raise ConflictError(
-                    f"{name!r} is the last operator's token with no scope, so it was not revoked. Without it no token "
-                    "can change every switch or create a token. Create another first, or confirm it (--yes)."
+                    f"{name!r} is the last operator's token with no scope{others}, so it was not revoked. Without it "
+                    "no token can change every switch or create a token. Create another first, or confirm it (--yes)."
                 )
             connection.execute(schema.tokens.delete().where(schema.tokens.c.id == token.id))
             entry = audit.AuditEntry(self._clock(), actor, "token_revoked", name, "", {"role": token.role})
@@ -214,8 +230,9 @@ class TokenStore:
         def is_meant(session: _Session) -> bool:
             if session.identity is None:
                 return session.token_id in self._tokens and self._tokens[session.token_id].name == name
-            email = session.identity.verified_email
-            return session.identity.name == name or (bool(email) and fold_email(email) == fold_email(name or ""))
+            # The provider may not have verified the address, but the person who has left must still be signed out.
+            shown = session.identity.name
+            return name == shown or fold_email(name or "") == fold_email(shown.partition(" (SSO")[0])
 
         with self._changing() as connection:
             meant = {key: each for key, each in self._sessions.items() if name is None or is_meant(each)}
@@ -286,6 +303,11 @@ class TokenStore:
 
     def _managers(self) -> list[Token]:
         return [token for token in self.valid_tokens() if Permission.MANAGE in token.permissions]
+
+    def _outlasts_other_managers(self, token: Token) -> bool:
+        """Whether this token can manage the hub, and every other one that can will expire before it does."""
+        managers = self._managers()
+        return token in managers and all(each.ends_at < token.ends_at for each in managers if each != token)
 
     def _named(self, name: str) -> Token | None:
         return next((token for token in self._tokens.values() if token.name == name), None)

@@ -16,7 +16,7 @@ from fastapi.responses import RedirectResponse
 
 from stormwatch.hub.auth.oidc.config import OidcConfig
 from stormwatch.hub.auth.oidc.errors import NoAccessError, SignInError
-from stormwatch.hub.auth.oidc.people import identity_of, person_of, why_no_access
+from stormwatch.hub.auth.oidc.people import groups_in, groups_sentence, identity_of, person_of, why_no_access
 from stormwatch.hub.hub import Hub
 from stormwatch.hub.routes.callers import COOKIE
 from stormwatch.hub.routes.common import TheHub
@@ -30,6 +30,8 @@ logger = logging.getLogger("stormwatch.hub")
 _PENDING_COOKIE = "stormwatch_sign_in_"  # The state follows, so that each tab of a browser can have a sign-in.
 _PENDING_SECONDS = 1800
 _MOST_PENDING = 3
+# A cookie outlasts its session by this long, so that a tab that is still open can be told why it was signed out.
+_COOKIE_GRACE = 3600
 _NO_STORE = {"Cache-Control": "no-store", "Referrer-Policy": "no-referrer"}
 _ELSEWHERE = "This link would have sent you on to an address outside the hub, so it was refused."
 _Text = Annotated[str, msgspec.Meta(min_length=1)]
@@ -55,13 +57,15 @@ def identity_provider(hub: Hub) -> "IdentityProvider | None":
 
 
 @router.get("/start")
-async def start(request: Request, hub: TheHub, asked: Annotated[str, Query(alias="next")] = "") -> Response:
+async def start(
+    request: Request, hub: TheHub, asked: Annotated[str, Query(alias="next")] = "", again: bool = False
+) -> Response:
     provider, _ = _set_up(request, hub)
     destination = own_address(hub, asked)
     try:
         if destination is None:
             raise SignInError(_ELSEWHERE)
-        address, challenge = await provider.begin()
+        address, challenge = await provider.begin(ask_again=again)
     except SignInError as error:
         return _failure(request, hub, error, destination)
     response = RedirectResponse(address, 303, _NO_STORE)
@@ -93,13 +97,15 @@ async def callback(request: Request, hub: TheHub, state: str = "", code: str = "
         identity = identity_of(claims, config)
         if person_of(identity, config) is None:
             raise NoAccessError(why_no_access(claims, config))
+        if config.groups and groups_in(claims, config.groups_claim) is None:
+            logger.warning("No rule with groups applies to %s. %s", identity.name, groups_sentence(claims, config))
     except SignInError as refusal:
         response = _failure(request, hub, refusal, destination)
     else:
         seconds = config.session_hours * 3600
         cookie = await anyio.to_thread.run_sync(hub.token_store.open_session, identity, seconds)
         response = RedirectResponse(destination, 303, _NO_STORE)
-        _set_cookie(response, hub, COOKIE, cookie, round(seconds))
+        _set_cookie(response, hub, COOKIE, cookie, round(seconds) + _COOKIE_GRACE)
     _set_cookie(response, hub, _PENDING_COOKIE + state, "", 0, router.prefix)
     return response
 
@@ -113,7 +119,9 @@ def _set_up(request: Request, hub: Hub) -> tuple["IdentityProvider", OidcConfig]
 def _failure(request: Request, hub: Hub, error: SignInError, destination: str | None) -> Response:
     """The sign-in form again, so that the person can try once more or use a token."""
     logger.warning("A single sign-on failed: %r", str(error))
-    return sign_in_page(request, hub, str(error), destination or "", error.status)
+    return sign_in_page(
+        request, hub, str(error), destination or "", error.status, wrong_account=isinstance(error, NoAccessError)
+    )
 
 
 def _set_cookie(response: Response, hub: Hub, name: str, value: str, seconds: int, under: str = "") -> None:

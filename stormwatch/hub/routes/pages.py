@@ -49,6 +49,7 @@ class _Viewer:
         # Only the browser knows the path prefix of a proxy, so a page gives its own root when it refreshes itself.
         seen_as = self.request.headers.get("x-stormwatch-root") or str(self.request.base_url)
         address = (self.hub.settings.config.public_url or seen_as).rstrip("/")
+        expiring = self.hub.token_store.expiry_warnings(lambda: {each.token for each in self.hub.senders.here()})
         params = dict(self.request.query_params)
         shared = {
             "visitor": self.caller,
@@ -60,7 +61,7 @@ class _Viewer:
             "params": params,
             "query": self.query,
             "troubles": self.hub.health.troubles() + failing,
-            "limits": self.hub.health.limits(),
+            "limits": self.hub.health.limits() + expiring,
             "notices": notices(self.hub),
             "shown_here": [],
             "now": self.hub.clock(),

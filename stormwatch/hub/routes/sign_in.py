@@ -32,13 +32,16 @@ def form(request: Request, hub: TheHub) -> HTMLResponse:
     return sign_in_page(request, hub, why_signed_out(request, hub), request.query_params.get("next", ""))
 
 
-def sign_in_page(request: Request, hub: Hub, problem: str, destination: str, status: int = 200) -> HTMLResponse:
+def sign_in_page(
+    request: Request, hub: Hub, problem: str, destination: str, status: int = 200, *, wrong_account: bool = False
+) -> HTMLResponse:
     """The form, which leads on to `destination` after the sign-in."""
     oidc, single_sign_on = hub.settings.config.oidc, ""
     if oidc:  # The sign-in must begin where the provider will end it, or the browser would withhold its cookie.
-        single_sign_on = f"{hub.settings.url}/oidc/start?{urlencode({'next': own_address(hub, destination) or ''})}"
+        asked = {"next": own_address(hub, destination) or ""} | ({"again": "true"} if wrong_account else {})
+        single_sign_on = f"{hub.settings.url}/oidc/start?{urlencode(asked)}"
     values = {"signed_out": problem, "destination": destination, "single_sign_on": single_sign_on}
-    return page(request, "sign_in.html", values, status)
+    return page(request, "sign_in.html", values | {"wrong_account": wrong_account}, status)
 
 
 def own_address(hub: Hub, asked: str) -> str | None:

@@ -97,11 +97,11 @@ def acknowledge(hub: TheHub, operator: ScopedOperator, storm_id: str, body: Smal
     note = checked_reason(parse(body, _AcknowledgeBody).note, "note")
     if (storm := hub.monitor.storm(storm_id)) is None:
         raise NotFoundError(f"There is no storm {storm_id[:40]!r}. See `stormwatch status`.")
-    operator.require(storm.owner)
-    # An incident can outlast the storm that its page names, and that is the id which the person on call has.
+    # The person on call has the id that the page names. That storm may have closed, or may be another team's.
     incident = [each for each in hub.monitor.open_storms() if each.incident_id == storm.incident_id]
     own = sorted((each for each in incident if operator.may(each.owner)), key=lambda each: each.id != storm.id)
     if not own:
+        operator.require(storm.owner)
         raise ConflictError(f"Storm {storm.id} has already closed, so there is nothing to acknowledge.")
     hub.silences.acknowledge(
         own, operator.name, note, whole_incident=operator.may(Scope(storm.environment, storm.site))

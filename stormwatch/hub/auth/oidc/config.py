@@ -15,6 +15,8 @@ from stormwatch.hub.config.schema import Table
 from stormwatch.hub.paging.receivers.receiver import is_web_address
 from stormwatch.hub.paging.secret import Secret
 
+GOOGLE = "https://accounts.google.com"
+
 
 class AccessRule(Table):
     """One `[[oidc.access]]` entry. It applies to a person who has any of its groups or e-mail addresses."""

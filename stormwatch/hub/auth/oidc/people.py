@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stormwatch.core.access_scope import UNLIMITED, AccessScope
-from stormwatch.hub.auth.oidc.config import OidcConfig
+from stormwatch.hub.auth.oidc.config import GOOGLE, OidcConfig
 from stormwatch.hub.auth.roles import Permission, Role
 
 _MAX_NAME = 254
+_GROUPS_NAMED = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,10 +37,7 @@ class Person(NamedTuple):
 
 def identity_of(claims: Mapping[str, Any], config: OidcConfig) -> Identity:
     """Read the claims of a validated ID token."""
-    subject, email = str(claims["sub"]), claims.get("email")
-    # At many providers anyone can type in any address. Amazon Cognito gives the flag as text.
-    is_verified = claims.get("email_verified") is True or claims.get("email_verified") == "true"
-    verified_email = email if is_verified and isinstance(email, str) else ""
+    subject, verified_email = str(claims["sub"]), _verified_email(claims, config)
     # No token's name has brackets, so a person can never pass for a token, the hub or the autopilot. A name that the
     # person may have chosen is followed by their id.
     if verified_email:
@@ -49,6 +47,21 @@ def identity_of(claims: Mapping[str, Any], config: OidcConfig) -> Identity:
         name = f"{_printable(str(chosen))} (SSO id {_printable(subject)})"
     groups = config.groups.intersection(groups_in(claims, config.groups_claim) or ())
     return Identity(config.issuer, subject, name, verified_email, tuple(sorted(groups)))
+
+
+def email_flag(claims: Mapping[str, Any]) -> object:
+    """The provider's word on whether the address is verified, or None. Microsoft Entra has its own claim for it."""
+    return claims.get("email_verified", claims.get("xms_edov"))
+
+
+def _verified_email(claims: Mapping[str, Any], config: OidcConfig) -> str:
+    """The person's address, or "" unless the provider vouches for it. At many, anyone can type in any address."""
+    email, flag = claims.get("email"), email_flag(claims)
+    if not isinstance(email, str) or not (flag is True or flag == "true"):  # Amazon Cognito gives the flag as text.
+        return ""
+    # A private Google account keeps its work address after its owner has left. Only a company's accounts have `hd`.
+    is_private = config.issuer == GOOGLE and not claims.get("hd") and not email.endswith("@gmail.com")
+    return "" if is_private else email
 
 
 def groups_in(claims: Mapping[str, Any], claim: str) -> list[str] | None:
@@ -77,9 +90,23 @@ def why_no_access(claims: Mapping[str, Any], config: OidcConfig) -> str:
     sentences = [f"You signed in as {identity.name}, who has no access to this hub. Ask {config.contact}."]
     if config.uses_emails and not identity.verified_email:
         sentences.append("The identity provider gave no verified e-mail address for you.")
-    if config.groups and groups_in(claims, config.groups_claim) is None:
-        sentences.append(f"The identity provider gave no groups for you in the claim {config.groups_claim!r}.")
+    if config.groups:
+        sentences.append(groups_sentence(claims, config))
     return " ".join(sentences)
+
+
+def groups_sentence(claims: Mapping[str, Any], config: OidcConfig) -> str:
+    """What the provider said of a person's groups. It may write them as paths or ids, which a rule must copy."""
+    if groups := groups_in(claims, config.groups_claim):
+        more = f" and {len(groups) - _GROUPS_NAMED} more" if len(groups) > _GROUPS_NAMED else ""
+        return f"The identity provider gave the groups {', '.join(map(_printable, groups[:_GROUPS_NAMED]))}{more}."
+    elsewhere = claims.get("_claim_names")
+    if isinstance(elsewhere, Mapping) and config.groups_claim in elsewhere:
+        return (
+            "The identity provider left out the groups, because there are too many. "
+            "Its administrator can have it send only the groups that are assigned to this application."
+        )
+    return f"The identity provider gave no groups in the claim {config.groups_claim!r}."
 
 
 def _printable(text: str) -> str:

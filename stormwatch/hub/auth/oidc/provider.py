@@ -2,7 +2,7 @@
 
 import ssl
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -14,14 +14,17 @@ from authlib.integrations.starlette_client import StarletteIntegration, Starlett
 from joserfc.errors import JoseError
 
 from stormwatch.hub.auth.local import is_loopback
-from stormwatch.hub.auth.oidc.config import OidcConfig, is_safe_address
+from stormwatch.hub.auth.oidc.config import GOOGLE, OidcConfig, is_safe_address
 from stormwatch.hub.auth.oidc.errors import ProviderError, SignInError
-from stormwatch.hub.auth.oidc.people import groups_in
+from stormwatch.hub.auth.oidc.people import email_flag, groups_in, identity_of, person_of
+from stormwatch.hub.auth.roles import Role
 
 TIMEOUT = 15
+OPTIONAL_TIMEOUT = 3
 CALLBACK_PATH = "/oidc/callback"
 _AT_ONCE = 20  # Anyone can begin a sign-in, so the hub limits how many connections that opens.
 _ENDPOINTS = ("authorization_endpoint", "token_endpoint", "jwks_uri")
+_WRONG_CLIENT = ("invalid_client", "unauthorized_client")
 # Reading a reply that is not in the expected shape raises one of these.
 _DAMAGE = (AttributeError, KeyError, TypeError, ValueError, RecursionError, JoseError, httpx2.InvalidURL)
 
@@ -47,13 +50,19 @@ class IdentityProvider:
         self._tls = ssl.create_default_context()  # Loading certificates is slow, so it is not done on the event loop.
         self._limiter = anyio.Semaphore(_AT_ONCE)
 
-    async def begin(self) -> tuple[str, Challenge]:
-        """Return the address to send the browser to, and what the browser must bring back."""
+    async def begin(self, *, ask_again: bool = False) -> tuple[str, Challenge]:
+        """Return the address to send the browser to, and what the browser must bring back.
+
+        With `ask_again`, the provider asks who the person is, instead of using the account that they last used.
+        """
         async with self._client() as client:
             # Some providers give groups only for this scope, and others refuse a scope that they do not know.
             ask_groups = self._config.groups and "groups" in client.server_metadata.get("scopes_supported", ())
             scopes = ["openid", "email", "profile", *(["groups"] if ask_groups else []), *self._config.extra_scopes]
-            made = await client.create_authorization_url(self.redirect_uri, scope=" ".join(dict.fromkeys(scopes)))
+            asked = {"scope": " ".join(dict.fromkeys(scopes))}
+            if ask_again:  # Google lacks the standard `login`, and many others refuse `select_account`.
+                asked["prompt"] = "select_account" if self._config.issuer == GOOGLE else "login"
+            made = await client.create_authorization_url(self.redirect_uri, **asked)
             return made["url"], Challenge(made["state"], made["nonce"], made["code_verifier"])
 
     async def finish(self, code: str, nonce: str, code_verifier: str) -> dict[str, Any]:
@@ -75,11 +84,19 @@ class IdentityProvider:
     async def knows_client(self) -> bool | None:
         """Whether the provider accepts the client's id and secret, judged by how it refuses a code that is not real."""
         async with self._client() as client:
-            try:
-                await self._exchange(client, "stormwatch-doctor", "v" * 43)
-            except AuthlibBaseError as error:
-                if error.error in ("invalid_grant", "invalid_client", "unauthorized_client"):
-                    return error.error == "invalid_grant"
+            accepted = await self._accepts_client(client)
+            if accepted and client.client_secret:
+                # A provider that reads the code first gives the same answer for any secret, which proves nothing.
+                client.client_secret = "stormwatch-doctor"
+                return True if await self._accepts_client(client) is False else None
+            return accepted
+
+    async def _accepts_client(self, client: StarletteOAuth2App) -> bool | None:
+        try:
+            await self._exchange(client, "stormwatch-doctor", "v" * 43)
+        except AuthlibBaseError as error:
+            if error.error in ("invalid_grant", *_WRONG_CLIENT):
+                return error.error == "invalid_grant"
         return None
 
     async def _exchange(self, client: StarletteOAuth2App, code: str, verifier: str) -> Mapping[str, Any]:
@@ -89,20 +106,21 @@ class IdentityProvider:
         self, client: StarletteOAuth2App, token: Mapping[str, Any], claims: dict[str, Any]
     ) -> dict[str, Any]:
         """Add what the ID token lacks. A provider may give addresses and groups only at its UserInfo endpoint."""
-        config, has_email = self._config, "email" in claims and "email_verified" in claims
+        config, has_email = self._config, "email" in claims and email_flag(claims) is not None
         lacks_groups = bool(config.groups) and groups_in(claims, config.groups_claim) is None
         if (has_email and not lacks_groups) or "userinfo_endpoint" not in client.server_metadata:
             return claims
-        try:
-            # Authlib checks that the answer is about the same person only if it is given the claims too.
-            more = await client.userinfo(token={**token, "userinfo": claims})
-        except httpx2.HTTPError:
-            if lacks_groups or (config.uses_emails and not has_email):
-                raise
-            return claims
+        # Authlib checks that the answer is about the same person only if it is given the claims too.
+        token, person = {**token, "userinfo": claims}, person_of(identity_of(claims, config), config)
+        more: Mapping[str, Any] = {}
+        if (lacks_groups or config.uses_emails) and not (person and person.role is Role.OPERATOR):
+            more = await client.userinfo(token=token)
+        else:  # The ID token is enough, so a UserInfo endpoint that is down or slow must not keep the person out.
+            with anyio.move_on_after(OPTIONAL_TIMEOUT), suppress(httpx2.HTTPError, *_DAMAGE):
+                more = await client.userinfo(token=token)
         # An address and its flag must come from one source, or an unverified address could borrow another's flag.
         source = claims if has_email or "email" not in more else more
-        return {**more, **claims, **{key: source.get(key) for key in ("email", "email_verified")}}
+        return {**more, **claims, "email": source.get("email"), "email_verified": email_flag(source)}
 
     @asynccontextmanager
     async def _client(self) -> AsyncIterator[StarletteOAuth2App]:
@@ -123,6 +141,11 @@ class IdentityProvider:
             named = str(error.description).partition(" of the server")[0].removeprefix("The issuer ")[:300]
             raise ProviderError(f"{where} calls itself {named}. oidc.issuer must be exactly that.") from error
         except AuthlibBaseError as error:
+            if error.error in _WRONG_CLIENT:
+                raise ProviderError(
+                    f"{where} does not accept the hub's client id and secret. The secret may have expired. "
+                    f"Sign in with a token, and tell {self._config.contact}."
+                ) from error
             raise SignInError(f"The sign-in was refused: {str(error)[:300].rstrip('.: ')}.") from error
         except _DAMAGE as error:
             raise ProviderError(f"{where} gave an answer that is not OpenID Connect.") from error

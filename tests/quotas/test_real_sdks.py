@@ -8,6 +8,7 @@ from contextlib import suppress
 import httpx
 import openai
 import pytest
+import zstandard
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.instrumentation.genai.openai import OpenAIInstrumentor
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
@@ -121,6 +122,28 @@ def test_the_guard_reads_quotas_and_billing_codes_under_each_client(app, upstrea
 
     assert quotas_in(app.sink.rows) == provider.left
     assert app.sink.total()["billing:blocked_api_access"] == 1
+
+
+@pytest.mark.parametrize("client", ["httpx", "httpx2", *SDKS])
+def test_a_billing_code_is_read_from_a_body_that_only_the_client_can_decompress(app, upstream, client):
+    body = zstandard.compress(json.dumps({"error": SPENT}).encode())
+    upstream.script = lambda request: Reply(429, body, {"content-encoding": "zstd", "retry-after-ms": "1"})
+    app.install()
+    if client in SDKS:
+        with pytest.raises(SDK_ERRORS, match="current quota"):
+            run(asker(client, upstream))
+    else:
+        assert b"insufficient_quota" in sender(client)(upstream.url)[2]
+    app.stop()
+
+    assert app.sink.total()["billing:insufficient_quota"] == len(upstream.received) > 0
+
+
+def test_a_body_that_cannot_be_decompressed_reaches_the_app_as_it_came(app, upstream):
+    upstream.script = lambda request: Reply(429, b"not compressed at all", {"content-encoding": "zstd"})
+    app.install()
+    with httpx.stream("GET", upstream.url) as response:
+        assert b"".join(response.iter_raw()) == b"not compressed at all"
 
 
 @pytest.mark.parametrize("way", ["processor", "otlp", "guard and spans"])

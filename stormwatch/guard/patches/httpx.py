@@ -21,12 +21,13 @@ from stormwatch.guard.patches.httpx_transports import ADDS_HEADERS, RESENDS, Gua
 from stormwatch.guard.patches.llm_sdks import EXTENSION
 from stormwatch.guard.patches.patching import Function, PatchPoint
 from stormwatch.guard.runtime.adapter import Count, is_network_error
-from stormwatch.guard.runtime.answers import SHOULD_RETRY, Answer, RecordedError, RecordedReply
+from stormwatch.guard.runtime.answers import MAX_BODY_BYTES, SHOULD_RETRY, Answer, RecordedError, RecordedReply
 from stormwatch.guard.runtime.incoming import IncomingBody
 from stormwatch.guard.runtime.outgoing import NOTED_HEADERS, RECENT_URLS, Fingerprint, OutgoingRequest, fingerprint
 from stormwatch.guard.runtime.request_guard import RequestGuard
 
 _STEPS = ("connect", "read", "write", "pool")
+_PIECE_BYTES = 16  # A small compressed body can hold gigabytes, so it is decoded a piece at a time.
 _url_text = lru_cache(maxsize=RECENT_URLS, typed=True)(str)
 
 
@@ -226,12 +227,21 @@ class _HttpxAdapter:
 
     def record(self, response: Any) -> RecordedReply:
         headers = [(name.decode("latin-1"), value.decode("latin-1")) for name, value in response.headers.raw]
-        reply = RecordedReply(response.status_code, response.reason_phrase, headers)
+        reply = RecordedReply(response.status_code, response.reason_phrase, headers, decode=self._decode)
         try:
             reply.keep_body(response.content, encoded=False)
         except self._httpx.ResponseNotRead:  # The body is recorded as the app reads it.
             response.stream = self._recording(response.stream, reply)
         return reply
+
+    def _decode(self, body: bytes, encoding: str) -> bytes:
+        """The start of a compressed body. httpx asks only for the encodings that it can decode."""
+        pieces = (body[at : at + _PIECE_BYTES] for at in range(0, len(body), _PIECE_BYTES))
+        try:
+            response = self._httpx.Response(200, headers={"content-encoding": encoding}, content=pieces)
+            return bytes(next(response.iter_bytes(MAX_BODY_BYTES), b""))
+        except Exception:  # The app meets the same error when it reads the body.
+            return b""
 
     def follow(self, response: Any, body: IncomingBody) -> None:
         if response.is_closed:  # A transport has read it already, or has made it in memory.

@@ -31,6 +31,8 @@ class RecordedReply:
     encoded: bool = False  # Whether the body is still compressed as its Content-Encoding header says.
     # If the body broke off, reading the copy's body raises this.
     read_error: "RecordedError | None" = None
+    # It undoes a Content-Encoding that the standard library cannot, and never raises.
+    decode: Callable[[bytes, str], bytes] | None = None
     _read: bytearray = field(default_factory=bytearray)
     _on_body: Callable[[str], None] | None = None
 
@@ -59,7 +61,10 @@ class RecordedReply:
             self._on_body = on_body
 
     def text(self) -> str:
-        return error_text(self.body, self.header("content-encoding").lower() if self.encoded else "")
+        encoding = self.header("content-encoding").lower() if self.encoded else ""
+        if self.decode and encoding in ("br", "zstd"):
+            return error_text(self.decode(self.body, encoding), "")
+        return error_text(self.body, encoding)
 
     def recording(self, chunks: Iterable[bytes], *, encoded: bool) -> Iterator[bytes]:
         """Pass a body's chunks on to the app, and record them on the way."""

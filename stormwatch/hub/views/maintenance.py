@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from stormwatch.core.keys import Edge
+from stormwatch.core.keys import OTHER, Edge
 from stormwatch.core.policy import ANY, Level, Scope
 from stormwatch.core.switch_phrases import scope_name
 from stormwatch.detect.report import Document, iso_time, storm_report
@@ -46,10 +46,11 @@ def handling(hub: Hub, rights: OperatorRights, edge: Edge, storm_id: str | None)
     storm = hub.monitor.storm(storm_id) if storm_id else None
     scope = scope_of(storm) if storm else Scope(*edge.owner, edge.target or ANY, edge.model or ANY)
     may_handle = rights.may(edge.owner) and (storm is None or storm.is_open)
+    is_many_names = OTHER in (edge.service, edge.target)  # A silence on it would hide the storms of unrelated traffic.
     scheduled = [each for each in hub.switch_manager.scheduled.values() if each.scope.covers(edge)]
     return {
         "silences": silence_reports(hub, [each for each in hub.silences.not_ended() if each.covers(scope)]),
-        "silence_scope": asdict(scope) if may_handle else None,
+        "silence_scope": asdict(scope) if may_handle and not is_many_names else None,
         "may_acknowledge": may_handle and storm is not None,
         "scheduled": [switch_report(hub, each) for each in scheduled],
         "shown_here": ["silences", *([storm.incident_id] if storm and storm.acknowledgement else [])],

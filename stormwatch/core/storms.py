@@ -189,6 +189,7 @@ class Storm:
     # Only a hub fills these in. A storm that has ended keeps the ones that it had at its end.
     silence: StormSilence | None = None
     acknowledgement: StormAcknowledgement | None = None
+    was_silenced: bool = False  # A silence has covered it at some time.
     cost: StormCost | None = None  # A storm of a service's callers has none.
 
     def snapshot(self) -> "Storm":

@@ -99,6 +99,7 @@ class SilenceManager:
     def _annotate(self, storm: Storm) -> None:
         silence = self.silence_of(scope_of(storm)) if self._silences else None
         storm.silence = StormSilence(silence.id, silence.actor, silence.reason, silence.ends_at) if silence else None
+        storm.was_silenced |= silence is not None
         known = self._by_storm.get(storm.id), self._by_incident.get(storm.incident_id), storm.acknowledgement
         storm.acknowledgement = max(filter(None, known), key=lambda each: each.at, default=None)
 

@@ -148,7 +148,7 @@ class Monitor:
             for storm in (*changed, *still_open):
                 known = self.storms.get(storm.id, storm)
                 storm.deliveries, storm.acknowledgement = known.deliveries, known.acknowledgement
-                storm.autopilot = known.autopilot
+                storm.autopilot, storm.was_silenced = known.autopilot, known.was_silenced
                 storm.cost = self.waste.cost_of(storm, known.cost, int(self._clock()))
                 self.annotate(storm)
                 self.storms[storm.id] = storm

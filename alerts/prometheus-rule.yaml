@@ -292,7 +292,7 @@ spec:
         max without (job, instance, namespace, pod, container, endpoint, service, node, pod_template_hash, controller_revision_hash, statefulset_kubernetes_io_pod_name, kubernetes_namespace, kubernetes_pod_name) (
           stormwatch_quota_remaining_ratio and stormwatch_quota_low == 1
         )
-        unless on (environment, site, service_name) stormwatch_service_silenced
+        unless on (environment, site, service_name, target, model) stormwatch_edge_silenced
       for: 0s
       labels:
         severity: warning
@@ -316,7 +316,7 @@ spec:
         max without (job, instance, namespace, pod, container, endpoint, service, node, pod_template_hash, controller_revision_hash, statefulset_kubernetes_io_pod_name, kubernetes_namespace, kubernetes_pod_name) (
           stormwatch_billing_refused
         )
-        unless on (environment, site, service_name) stormwatch_service_silenced
+        unless on (environment, site, service_name, target, model) stormwatch_edge_silenced
       for: 0s
       labels:
         severity: warning

@@ -296,6 +296,20 @@ tests:
               runbook_url: https://hub/runbooks/StormwatchBilling
       - { eval_time: 3m, alertname: StormwatchBilling }
 
+  - name: A silence on one edge holds back the warnings about its quota and its billing
+    interval: 1m
+    input_series:
+      - { series: 'stormwatch_billing_refused{service_name="chat", target="api", code="402"}', values: 1x3 }
+      - { series: 'stormwatch_billing_refused{service_name="chat", target="search", code="402"}', values: 1x3 }
+      - { series: 'stormwatch_quota_remaining_ratio{service_name="chat", target="api"}', values: 0.1x3 }
+      - { series: 'stormwatch_quota_low{service_name="chat", target="api"}', values: 1x3 }
+      - { series: 'stormwatch_edge_silenced{service_name="chat", target="api"}', values: 1x3 }
+    promql_expr_test:
+      - eval_time: 2m
+        expr: count by (alertname, target) (ALERTS{service_name="chat"})
+        exp_samples:
+          - { labels: '{alertname="StormwatchBilling", target="search"}', value: 1 }
+
   - name: The recordings take each series once
     interval: 1m
     input_series:

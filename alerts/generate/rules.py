@@ -130,7 +130,7 @@ def _switch_warnings() -> list[Rule]:
 
 def _quota_warnings() -> list[Rule]:
     """The hub has already waited for a quota to stay low, so these do not wait again."""
-    not_silenced = "\nunless on (environment, site, service_name) stormwatch_service_silenced"
+    not_silenced = "\nunless on (environment, site, service_name, target, model) stormwatch_edge_silenced"
     return [
         _warning(
             "StormwatchQuotaLow",

@@ -15,15 +15,18 @@ _SERVICES_NAMED = 3
 
 
 def quota_reports(
-    totals: TrafficTotals, now: float, *, used_by: Edge | None = None, most: int | None = None
+    totals: TrafficTotals, now: float, *, used_by: Edge | None = None, most: int | None = None, only_low: bool = False
 ) -> list[Document]:
     """The quotas that have a current reading. Those that are running low come first, then those with least left."""
     quotas = {key: users for key, users in totals.quotas.current(now).items() if used_by is None or used_by in users}
+    low = {key for key, users in quotas.items() if any(series.is_low(now) for series in users.values())}
 
     def rank(key: QuotaKey) -> tuple[bool, float, QuotaKey]:
-        return not any(series.is_low(now) for series in quotas[key].values()), _shown(key, quotas[key]).headroom, key
+        return key not in low, _shown(key, quotas[key]).headroom, key
 
-    return [_quota_report(totals, key, quotas[key], now) for key in sorted(quotas, key=rank)[:most]]
+    return [
+        _quota_report(totals, key, quotas[key], now) for key in sorted(low if only_low else quotas, key=rank)[:most]
+    ]
 
 
 def billing_reports(totals: TrafficTotals, now: float) -> list[Document]:

@@ -53,7 +53,7 @@ class QuotaTracker:
         refusal = self._refusals.get(edge)
         if code := billing_code(counters):
             self._refusals[edge] = BillingRefusal(code, max(second, refusal.at if refusal else 0))
-        elif refusal and second > refusal.at and _has_answers(counters):
+        elif refusal and second > refusal.at and has_answers(counters):
             self._refusals[edge] = refusal._replace(answered_since=True)
         if refusal and second > refusal.at and not self._refusals[edge].is_current(second):
             del self._refusals[edge]
@@ -81,5 +81,5 @@ def billing_code(counters: CounterSet) -> str:
     return max(sums.BILLING, key=lambda code: counters[sums.BILLING[code]]) if counters[sums.BILLING_ERRORS] else ""
 
 
-def _has_answers(counters: CounterSet) -> bool:
+def has_answers(counters: CounterSet) -> bool:
     return counters[sums.ATTEMPTS] > counters[sums.FAILURES] + counters[sums.REJECTIONS]

@@ -7,7 +7,7 @@ from stormwatch.core.policy import Mode, Scope
 from stormwatch.core.storms import Severity
 from stormwatch.hub.hub import Hub
 from stormwatch.hub.metrics.families import Scrape
-from stormwatch.hub.paging.page import TRIAL
+from stormwatch.hub.paging.page import PROVIDER_ALERTS, TRIAL
 from stormwatch.hub.switches.reach import count_enforcers
 
 _LABEL_BYTES = 2000  # Mimir and Cortex refuse a longer value.
@@ -46,8 +46,8 @@ def _pages(hub: Hub, scrape: Scrape) -> None:
     refused = scrape.family("page_refused_ratio", "The share of calls that were refused, when an outage's page opened.")
     description = scrape.family("page_description_info", "Always 1. A label gives the findings and the likely origin.")
     for page in hub.pager.outbox.pages.values():
-        # Test pages are left out, so that they do not fire Prometheus alerts.
-        if page.alert != TRIAL:
+        # Test pages are left out, so that they do not fire Prometheus alerts. Quotas have metrics of their own.
+        if page.alert not in (TRIAL, *PROVIDER_ALERTS):
             active.add(page.labels, page.is_firing(hub.clock()))
             amplification.add(page.labels, page.evidence.amplification)
             limited.add(page.labels, page.evidence.rate_limited_share)

@@ -15,14 +15,14 @@ from stormwatch.detect.report import Document, iso_time, shares, storm_report, s
 from stormwatch.detect.storms.tracker import ENDING_SECONDS
 from stormwatch.detect.tuning import USUAL_ALLOWANCE
 from stormwatch.hub.paging.labels import Rules, labels_of
-from stormwatch.hub.paging.page import STORM_ALERTS, SWITCH_EXPIRING, Page, PageOutcome
+from stormwatch.hub.paging.page import EDGE_LABELS, STORM_ALERTS, SWITCH_EXPIRING, Page, PageOutcome
+from stormwatch.hub.paging.provider_warnings import ProviderWarning
 from stormwatch.hub.switches.manager import SwitchManager
 from stormwatch.hub.switches.switch import Switch, SwitchState
 
 NOTICE_SECONDS = 300
 """A page is sent this long before a switch expires. For a short switch, it is a third of the switch's length."""
 
-_EDGE_LABELS = ("environment", "site", "service_name", "target", "model")
 _UPDATE_EVERY = 20
 _MOST_UPDATES = 10
 _LARGE_SHARE = 0.1
@@ -38,14 +38,17 @@ class PageCause(NamedTuple):
     storms: list[Storm]  # The page is named after the first storm.
     switch: Switch | None = None
     edge: Edge | None = None  # If a switch has kept any storm from starting, the page is named after this edge.
+    warning: ProviderWarning | None = None  # A cause that has this has no storms.
 
     @property
     def owners(self) -> list[Service]:
+        if self.warning:
+            return [edge.owner for edge in self.warning.edges]
         return [self.edge.owner] if self.edge else [storm.owner for storm in self.storms]
 
     def is_current(self, now: float) -> bool:
         """Whether a page sent now would still be true. It may not be, after a long outage of the hub or a receiver."""
-        return self.edge is not None or any(_is_current(storm, now) for storm in self.storms)
+        return bool(self.edge or self.warning) or any(_is_current(storm, now) for storm in self.storms)
 
 
 def of_incidents(storms: Iterable[Storm]) -> Iterator[PageCause]:
@@ -58,6 +61,10 @@ def of_incidents(storms: Iterable[Storm]) -> Iterator[PageCause]:
             yield PageCause(incident_id, Severity.CRITICAL, [storm for storm in members if storm.paging])
         else:
             yield PageCause(f"{incident_id}-warning", Severity.WARNING, members)
+
+
+def of_warning(warning: ProviderWarning) -> PageCause:
+    return PageCause(warning.id, Severity.WARNING, [], warning=warning)
 
 
 def of_switches(
@@ -107,6 +114,8 @@ def of_switches(
 
 def new_page(cause: PageCause, rules: Rules, now: float) -> Page:
     """Write the page for a cause."""
+    if cause.warning:
+        return cause.warning.page(rules, now)
     if cause.switch and cause.edge:
         return _page_without_storm(cause.id, cause.switch, cause.edge, rules, now)
     storm, switch = cause.storms[0], cause.switch
@@ -115,7 +124,7 @@ def new_page(cause: PageCause, rules: Rules, now: float) -> Page:
         "alertname": SWITCH_EXPIRING if switch else STORM_ALERTS[storm.kind],
         "severity": cause.severity.value,
         "kind": storm.kind.value,
-        **dict(zip(_EDGE_LABELS, storm.edge, strict=True)),
+        **dict(zip(EDGE_LABELS, storm.edge, strict=True)),
         "route": storm.route,
         "client": storm.client,
         "incident_id": storm.incident_id,
@@ -181,7 +190,7 @@ def _page_without_storm(page_id: str, switch: Switch, edge: Edge, rules: Rules, 
     labels = {
         "alertname": SWITCH_EXPIRING,
         "severity": Severity.CRITICAL.value,
-        **{name: value for name, value in zip(_EDGE_LABELS, edge, strict=True) if value},
+        **{name: value for name, value in zip(EDGE_LABELS, edge, strict=True) if value},
         "incident_id": page_id,
         "switch_id": switch.id,
         **labels_of(edge.service, rules),
@@ -211,7 +220,7 @@ def _expiry_notice(subject: str, switch: Switch, now: float) -> tuple[str, list[
 
 
 def _edge_of(page: Page) -> Edge:
-    return Edge(*(page.labels.get(name, "") for name in _EDGE_LABELS))
+    return Edge(*(page.labels.get(name, "") for name in EDGE_LABELS))
 
 
 def updated_page(page: Page, cause: PageCause, rules: Rules, now: float) -> Page | None:
@@ -287,6 +296,8 @@ def _precedence(storm: Storm) -> tuple[object, ...]:
 def _is_current(storm: Storm, now: float) -> bool:
     if storm.paged_at is not None and now - storm.paged_at < ENDING_SECONDS:
         return True
+    if storm.was_silenced and storm.state is StormState.UNKNOWN:
+        return True  # A silence held back its page, and nothing shows that it has recovered.
     if storm.state is not StormState.ACTIVE or not storm.paging:
         return storm.state is not StormState.UNKNOWN
     # A storm stays open for five calm minutes. After an outage the hub has not seen those minutes yet, so look at the

@@ -21,7 +21,7 @@ from stormwatch.hub.store.pages import Told
 logger = logging.getLogger("stormwatch.hub")
 
 _GIVE_UP_SECONDS = 86_400  # A resolve is dropped after this long. A trigger is retried for as long as its page is open.
-_WITHDRAWN = "A silence has held back this page. The storm is not over, and pages again if it outlasts the silence."
+_WITHDRAWN = "A silence has held back this page. It is not over, and is sent again if it outlasts the silence."
 
 
 class PageOutbox:
@@ -71,6 +71,9 @@ class PageOutbox:
             self.saving.run()
 
     def put(self, page: Page) -> None:
+        if (old := self._pages.get(page.id)) and old.ending and not page.ending:
+            # The page opens again, perhaps for other services. It keeps only the receivers that still hold it open.
+            self._told[page.id] = {name: told for name, told in self._told[page.id].items() if _lacks(old, name, told)}
         self._pages[page.id] = page
         self._told.setdefault(page.id, {})
         self._unsaved.add(page.id)

@@ -18,6 +18,11 @@ STORM_ALERTS = {
 }
 SWITCH_EXPIRING = "StormwatchSwitchExpiring"
 TRIAL = "StormwatchTrial"
+QUOTA_LOW = "StormwatchQuotaLow"
+BILLING = "StormwatchBilling"
+PROVIDER_ALERTS = (QUOTA_LOW, BILLING)
+
+EDGE_LABELS = ("environment", "site", "service_name", "target", "model")
 
 
 class PageEvent(StrEnum):

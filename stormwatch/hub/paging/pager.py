@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from stormwatch.core.keys import Edge, Service
 from stormwatch.core.policy import Scope
-from stormwatch.core.storms import Severity, Storm, StormState
+from stormwatch.core.storms import Severity, Storm
 from stormwatch.hub.config.file import ConfigError
 from stormwatch.hub.config.settings import Settings
 from stormwatch.hub.errors import BadRequestError, NotFoundError
@@ -16,7 +16,8 @@ from stormwatch.hub.paging import causes, silencing
 from stormwatch.hub.paging.causes import PageCause
 from stormwatch.hub.paging.lengths import IncidentLengths
 from stormwatch.hub.paging.outbox import PageOutbox
-from stormwatch.hub.paging.page import SWITCH_EXPIRING, TRIAL, Page, PageOutcome, PageResolution
+from stormwatch.hub.paging.page import PROVIDER_ALERTS, SWITCH_EXPIRING, TRIAL, Page, PageOutcome, PageResolution
+from stormwatch.hub.paging.provider_warnings import ProviderWarnings
 from stormwatch.hub.paging.receivers.receiver import Receiver
 from stormwatch.hub.paging.sending import TIMEOUT_SECONDS, SendError
 from stormwatch.hub.paging.worker import NotificationWorker
@@ -65,26 +66,27 @@ class Pager:
         self._receivers = receivers
         self._clock = clock
         self._wanted_since: dict[str, float] = {}
-        self._held_back: set[str] = set()  # The open storms that are silenced, or have been.
+        self._provider_warnings = ProviderWarnings(monitor, clock)
+        self._sends_warnings = any(Severity.WARNING in receiver.severities for receiver in receivers)
 
     def tick(self) -> None:
         now = self._clock()
         storms = self._monitor.open_storms()
         paged = {page.labels.get("storm_id", "") for page in self.outbox.pages.values() if not page.ending}
         self.lengths.ask_for(paged - {"", *(storm.id for storm in storms)})
+        warnings = self._provider_warnings.current(now) if self._sends_warnings else []
         with self.outbox.changing():
             still_open = {page.id: page for page in self.outbox.not_ended()}
             of_switches = causes.of_switches(storms, self._switch_manager, still_open.values(), self._is_silenced, now)
-            expiring = {cause.id: cause for cause in of_switches}
-            wanted = {cause.id: cause for cause in silencing.unsilenced(storms, expiring.values(), self._is_silenced)}
+            others = {cause.id: cause for cause in (*of_switches, *map(causes.of_warning, warnings))}
+            wanted = {cause.id: cause for cause in silencing.unsilenced(storms, others.values(), self._is_silenced)}
             self._wanted_since = {page_id: self._wanted_since.get(page_id, now) for page_id in wanted}
-            self._held_back = {storm.id for storm in storms if storm.silence or storm.id in self._held_back}
-            current = {cause.id for cause in wanted.values() if cause.is_current(now) or self._is_overdue(cause)}
+            current = {cause.id for cause in wanted.values() if cause.is_current(now)}
             for cause in wanted.values():
                 self._open_or_update(cause, still_open.get(cause.id), cause.id in current, now)
             open_storms = silencing.OpenStorms(storms)
             for page in map(self.outbox.latest, still_open):
-                owners = expiring[page.id].owners if page.id in expiring else open_storms.silenced_owners(page)
+                owners = others[page.id].owners if page.id in others else open_storms.silenced_owners(page)
                 if page.id in wanted or owners:
                     self._silence(page, wanted.get(page.id), owners, now)
                 elif ending := self._ending(page, storms, now):
@@ -165,10 +167,6 @@ class Pager:
             self.outbox.put(causes.new_page(cause, self._rules, now))
             self._address(cause)
 
-    def _is_overdue(self, cause: PageCause) -> bool:
-        """Whether a storm's data stopped after a silence held back its page. Nothing shows that it has recovered."""
-        return any(storm.id in self._held_back and storm.state is StormState.UNKNOWN for storm in cause.storms)
-
     def _record_deliveries(self, wanted: Iterable[PageCause]) -> None:
         """Copy each page's deliveries to its storms, which are kept long after the page is."""
         errors = self.receivers()
@@ -188,7 +186,9 @@ class Pager:
             self.outbox.put(replace(page, renewed_at=now))
 
     def _has_waited(self, cause: PageCause, now: float) -> bool:
-        return cause.severity is Severity.CRITICAL or now - self._wanted_since[cause.id] >= _WARNING_WAIT
+        if cause.severity is Severity.CRITICAL or cause.warning:  # A quota may run out within that wait.
+            return True
+        return now - self._wanted_since[cause.id] >= _WARNING_WAIT
 
     def _address(self, cause: PageCause) -> None:
         for receiver in self._receivers_of(cause.severity, cause.owners):
@@ -230,6 +230,8 @@ class Pager:
         if page.alert == TRIAL:
             is_over = now >= (page.deadline or 0)
             return PageResolution(now, PageOutcome.RESOLVED, "The trial is over.") if is_over else None
+        if page.alert in PROVIDER_ALERTS:
+            return self._provider_warnings.ending(page, now)
         if "storm_id" not in page.labels:
             text = "The switch was extended or replaced, or it is going off. If a storm follows, it has its own page."
             return PageResolution(now, PageOutcome.RESOLVED, text)

@@ -11,18 +11,21 @@ from dataclasses import replace
 from stormwatch.core.keys import Edge, Service
 from stormwatch.core.storms import Severity, Storm
 from stormwatch.hub.paging.causes import PageCause, of_incidents
-from stormwatch.hub.paging.page import SWITCH_EXPIRING, Page, PageEvent, ReceiverState
+from stormwatch.hub.paging.page import EDGE_LABELS, SWITCH_EXPIRING, Page, PageEvent, ReceiverState
 from stormwatch.hub.paging.receivers.receiver import Receiver
 
 
 def unsilenced(
-    storms: Iterable[Storm], expiring: Iterable[PageCause], is_silenced: Callable[[Edge], bool]
+    storms: Iterable[Storm], others: Iterable[PageCause], is_silenced: Callable[[Edge], bool]
 ) -> Iterator[PageCause]:
-    """Yield the causes of the storms and of the expiring switches, with all that is silenced left out."""
+    """Yield the causes of the storms, and the `others`, with all that is silenced left out."""
     yield from of_incidents(storm for storm in storms if not storm.silence)
-    for cause in expiring:
+    for cause in others:
         left = [storm for storm in cause.storms if not storm.silence]
-        if left or (cause.edge and not is_silenced(cause.edge)):
+        if cause.warning:
+            if edges := [edge for edge in cause.warning.edges if not is_silenced(edge)]:
+                yield cause._replace(warning=cause.warning._replace(edges=edges))
+        elif left or (cause.edge and not is_silenced(cause.edge)):
             yield cause._replace(storms=left)
 
 
@@ -64,7 +67,7 @@ def paged_again(page: Page, fresh: Page, receivers: Collection[Receiver]) -> Pag
         owed, withdrawn = PageEvent.RESOLVE if must_close else None, page.state_of(receiver.name).withdrawn
         page = page.with_state(receiver.name, ReceiverState(owed=owed, withdrawn=withdrawn))
     # Labels may change only while no alert fires with them. They must not name a storm that is still silenced.
-    if page.silenced and fresh.labels.get("storm_id") != page.labels.get("storm_id"):
+    if page.silenced and any(fresh.labels.get(name) != page.labels.get(name) for name in ("storm_id", *EDGE_LABELS)):
         page = replace(page, labels=fresh.labels, subject=fresh.subject)
     return replace(
         page,

@@ -93,6 +93,18 @@ def test_a_storm_whose_data_stopped_during_its_silence_still_pages_afterwards(hu
     assert (storm_of(hub, "chat")["state"], actions(upstream)) == ("unknown", ["trigger"])
 
 
+@pytest.mark.parametrize("silent_for", [0, 300], ids=["data stops with the hub", "data stopped earlier"])
+def test_a_storm_whose_data_stopped_pages_though_the_hub_was_down_when_its_silence_ended(hub, upstream, silent_for):
+    silence(hub, 900)
+    hub.storm()
+    hub.skim(silent_for)
+    hub.now += 1000
+    hub.restart()
+    hub.run(90)
+
+    assert (storm_of(hub, "chat")["state"], actions(upstream), firing(hub)) == ("unknown", ["trigger"], ["chat"])
+
+
 def test_a_silence_does_nothing_before_its_start(hub, upstream):
     silence(hub, starts_at=iso_time(hub.now + 20))
 
@@ -140,7 +152,7 @@ def test_alertmanager_is_not_kept_firing_during_a_silence(hub_with, upstream):
     [again] = upstream.received[2].json
 
     assert withdrawn["endsAt"] <= iso_time(hub.now - 120) < iso_time(hub.now) < again["endsAt"]
-    assert "The storm is not over" in withdrawn["annotations"]["description"]
+    assert "It is not over" in withdrawn["annotations"]["description"]
     assert opened["labels"] == withdrawn["labels"] == again["labels"]
 
 

@@ -29,6 +29,7 @@ _BACK_OFF = {TrialOutcome.HURTS: 600, TrialOutcome.UNCLEAR: 60}
 _LONGEST_BACK_OFF = 4 * 3600
 _LEAD_UP_SECONDS = 300  # A person's switch that ended this soon before a storm began may have been holding it back.
 _BUILD_UP_SECONDS = 15  # However short the wait, a trial needs this much of the storm to be compared with.
+_STILL_DOWN = 0.25  # The next layer of a collapsed chain needs no small trial while it loses this share of its calls.
 _MUCH_WORSE = 0.1  # There is no wait if this many more of the calls are lost than were under the trial.
 _SETTLE_SECONDS = 10  # The traffic is measured again only once an undone trial has left the window.
 _FAILING = 0.1  # A target still fails if this many more of its attempts fail than is usual.
@@ -72,7 +73,10 @@ def engage(situation: Situation, storms: Sequence[Storm]) -> list[AutopilotActio
         each for each in related if not each.is_autopilots and (each.ended_at or began) >= began - _LEAD_UP_SECONDS
     ]
     paged_at = min(storm.paged_at or began for storm in critical)
-    is_due = situation.now >= max(paged_at + situation.config.wait_seconds, began + _BUILD_UP_SECONDS)
+    # People have had their wait once it holds a switch, so the next layer of a chain does not wait again.
+    is_due = any(map(_is_held, own)) or situation.now >= max(
+        paged_at + situation.config.wait_seconds, began + _BUILD_UP_SECONDS
+    )
     layers: list[list[Candidate]] = []
     noted: list[AutopilotAction] = []
     for layer in _layers(situation, incident, storms, critical):
@@ -186,6 +190,10 @@ def _is_cut(situation: Situation, scope: Scope) -> bool:
     return any(includes(each.scope, scope) and each.state is not SwitchState.EXPIRING for each in situation.own)
 
 
+def _is_held(switch: Switch) -> bool:
+    return switch.state is SwitchState.ON and switch.autopilot is not None and not switch.autopilot.on_trial
+
+
 def _is_ready(situation: Situation, candidate: Candidate, own: Sequence[Switch], *, is_due: bool) -> bool:
     load = candidate.load
     collapsed = measuring.has_collapsed(load)
@@ -237,7 +245,12 @@ def _why_unable(incident: Incident, layers: Sequence[Sequence[Candidate]]) -> tu
 def _begin(
     situation: Situation, candidate: Candidate, storms: Sequence[Storm], own: Sequence[Switch], paged_at: float
 ) -> AutopilotAction:
-    collapsed = measuring.has_collapsed(candidate.load)
+    is_next_layer = candidate.load.lost_share >= _STILL_DOWN and any(
+        _is_held(each) and each.autopilot and each.autopilot.is_proven and measuring.has_collapsed(each.before)
+        for each in own
+    )
+    has_collapsed = measuring.has_collapsed(candidate.load)
+    collapsed = has_collapsed or is_next_layer
     if not collapsed and situation.now - situation.delay(candidate.scope) - paged_at >= LONGEST_WINDOW:
         # A trial's effect is small, so it is compared with as many calls as possible.
         candidate = Candidate.of(candidate.scope, situation.load(candidate.scope, LONGEST_WINDOW))
@@ -250,8 +263,10 @@ def _begin(
     )
     level = situation.config.allowance(candidate.scope).level
     switch = _new_switch(situation, candidate, level, state, trial_lifetime(state))
-    if collapsed:
+    if has_collapsed:
         why = "The edge has collapsed, and its retries rescue almost nothing."
+    elif is_next_layer:
+        why = "Its last cut showed that load is the cause of this collapse, and this layer still retries."
     else:
         why = f"The storm has been critical for {duration(situation.now - paged_at)}, and nobody is handling it."
         switch = replace(switch, note=f"This is a trial, which applies to {percent(TRIAL_SHARE)} of the calls.")

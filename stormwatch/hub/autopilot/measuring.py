@@ -18,6 +18,7 @@ _WINDOWS = (5, 10, 20, 30)
 _ENOUGH_CALLS = 30
 _COLLAPSED = 0.5  # An edge has collapsed if this share of its calls get no answer, and retries rescue few.
 _FEW_RESCUED = 0.15
+_MOSTLY_RESCUED = 0.5
 _RETRYING = 1.1
 _NOTICEABLE = 0.02
 _BEARABLE = 0.05  # A full cut that eases the target may leave this many more of the calls with no answer.
@@ -101,6 +102,8 @@ def outcome(before: ScopeLoad, after: ScopeLoad, share: float, *, is_final: bool
     is_relieved = before.failure_share - after.failure_share > (0 if is_at_its_limit else attempts_chance)
     if not can_hurt:
         return TrialOutcome.KEEPS_ANSWERS if _retries_matter(before, after) else TrialOutcome.COSTS_NOTHING
+    # Where most calls owe their answer to a retry, a wrong guess costs too much, so only plain help will do.
+    is_relieved &= rescued_share(before) < _MOSTLY_RESCUED
     if is_final and is_relieved and extra_lost < max(share * rescued_share(before) / 2, chance / 2):
         return TrialOutcome.RELIEVES
     return TrialOutcome.UNCLEAR

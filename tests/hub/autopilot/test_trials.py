@@ -134,9 +134,9 @@ def test_after_a_total_outage_retries_return_only_as_far_as_they_do_no_harm(hub_
     assert least <= edge.cut <= most
 
 
-def test_a_chain_is_cut_one_layer_at_a_time(hub_with):
-    hub = hub_with()
-    run = run_of("overnight-429", rate=5, seconds=85, calm_seconds=5, epoch=int(hub.now))
+def test_a_chain_is_cut_one_layer_at_a_time_with_no_wait_between(hub_with):
+    hub = hub_with(wait=120)
+    run = run_of("overnight-429", rate=10, seconds=85, calm_seconds=5, epoch=int(hub.now))
     for second, rows in counted(run, run.steps()):
         hub.run(1, lambda _, rows=rows: rows)
         run.switches.from_hub = Policy.from_document(hub.hub.switch_manager.policy.to_document(hub.now), second)
@@ -146,7 +146,7 @@ def test_a_chain_is_cut_one_layer_at_a_time(hub_with):
         ("llm-gateway", "large-model", "on"),
     ]
     assert actions(hub)[1] == "kept"
-    assert run.truth.goodput(range(70, 85)) > 3
+    assert run.truth.goodput(range(70, 85)) > 6
 
 
 def test_a_hub_that_was_away_for_most_of_a_trial_waits_for_counts_before_it_judges(hub_with):

@@ -302,3 +302,16 @@ def test_a_team_acknowledges_its_part_of_an_incident_by_the_id_of_any_storm_in_i
         "chat": "chat",
         "search": None,
     }
+
+
+@pytest.mark.parametrize(("kind", "more"), [("switches", {"level": "tight"}), ("silences", {})])
+def test_one_team_cannot_use_up_the_places_of_the_others(hub, team, monkeypatch, kind, more):
+    monkeypatch.setattr(f"stormwatch.hub.{kind}.manager.MAX_{kind.upper()}", 6)
+
+    def add(client, service, number):
+        scope = {"environment": "prod", "service": service, "target": f"db-{number}"}
+        return client.post(f"/api/v1/{kind}", json={"scope": scope, "seconds": 60, "reason": "test"} | more).status_code
+
+    assert [add(team, "payments-api", number) for number in range(4)] == [201, 201, 201, 409]
+    assert add(holder(hub, "chat", services=["chat"]), "chat", 0) == 201
+    assert [add(hub.api, "search", number) for number in range(3)] == [201, 201, 409]

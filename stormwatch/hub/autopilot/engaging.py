@@ -15,7 +15,14 @@ from stormwatch.detect.report import enforceable, switch_subject
 from stormwatch.hub.autopilot import measuring
 from stormwatch.hub.autopilot.config import AutopilotMode
 from stormwatch.hub.autopilot.measuring import TRIAL_SHARE, TrialOutcome
-from stormwatch.hub.autopilot.situation import HOLD_SECONDS, ActionKind, AutopilotAction, Situation, includes
+from stormwatch.hub.autopilot.situation import (
+    HOLD_SECONDS,
+    ActionKind,
+    AutopilotAction,
+    Situation,
+    includes,
+    is_acknowledged_for_all,
+)
 from stormwatch.hub.autopilot.tending import trial_lifetime
 from stormwatch.hub.state.recent import LONGEST_WINDOW
 from stormwatch.hub.switches.load import ScopeLoad
@@ -72,6 +79,12 @@ def engage(situation: Situation, storms: Sequence[Storm]) -> list[AutopilotActio
     peoples = [
         each for each in related if not each.is_autopilots and (each.ended_at or began) >= began - _LEAD_UP_SECONDS
     ]
+    # Someone who has a scope speaks only for their own storms. Those are left alone, as if they were silenced.
+    handled = _handled_edges(situation, storms, peoples)
+    if rest := [storm for storm in critical if storm.edge not in handled]:
+        is_silenced = situation.is_silenced
+        situation = replace(situation, is_silenced=lambda edge: edge in handled or is_silenced(edge))
+    critical = rest or critical
     paged_at = min(storm.paged_at or began for storm in critical)
     # People have had their wait once it holds a switch, so the next layer of a chain does not wait again.
     is_due = any(map(_is_held, own)) or situation.now >= max(
@@ -82,7 +95,7 @@ def engage(situation: Situation, storms: Sequence[Storm]) -> list[AutopilotActio
     for layer in _layers(situation, incident, storms, critical):
         layers.append(layer)
         ready = [each for each in layer if _is_ready(situation, each, own, is_due=is_due)]
-        if ready and (held := _why_held(situation, storms, peoples)):
+        if ready and not rest and (held := _why_held(situation, storms, peoples)):
             return [_stand_by(*held, critical)]
         actions = [_begin(situation, each, critical, own, paged_at) for each in ready]
         if any(action.switch for action in actions):
@@ -114,7 +127,7 @@ def replace_expired(situation: Situation, expired: Switch) -> Iterator[Autopilot
         candidate = Candidate(scope, load, expired.counts_rejections)
         switch = _new_switch(situation, candidate, level, AutopilotState(), HOLD_SECONDS)
         storms = situation.storms_under(switch)
-        if held := _why_held(situation, storms, []):
+        if held := _why_held(situation, situation.bearing_on(switch), []):
             yield _stand_by(*held, storms)
             continue
         why = f"Switch {expired.id}, which {expired.actor} set, has expired while the target still fails."
@@ -229,6 +242,14 @@ def _why_held(situation: Situation, storms: Sequence[Storm], peoples: Sequence[S
         if is_recent and not has_expired:
             return "switched", f"a person is handling the incident with switch {switch.id}."
     return None
+
+
+def _handled_edges(situation: Situation, storms: Sequence[Storm], peoples: Sequence[Switch]) -> set[Edge]:
+    """The edges of one incident's storms on which people hold the autopilot back."""
+    for_all = list(filter(is_acknowledged_for_all, storms)), [each for each in peoples if not each.is_scoped]
+    if _why_held(situation, *for_all):
+        return {storm.edge for storm in storms}
+    return {storm.edge for storm in storms if _why_held(situation, [storm], [s for s in peoples if s.covers(storm)])}
 
 
 def _why_unable(incident: Incident, layers: Sequence[Sequence[Candidate]]) -> tuple[str, str] | None:

@@ -160,6 +160,7 @@ class Autopilot:
         if changing:
             changes = [(switch, _AUDIT_ACTIONS[action.kind], action.reason) for action, switch in changing]
             saved = self._switch_manager.save_if_unchanged(seen, changes, AUTOPILOT)
+            self._ended_as_of = None  # A person may undo one of these before the next tick has seen it.
             for (action, _), switch in zip(changing, saved, strict=False):
                 logger.info("%s", action.text)
                 yield action, switch.id

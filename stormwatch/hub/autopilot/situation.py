@@ -74,10 +74,20 @@ class Situation:
         incidents = {storm.incident_id for storm in self.storms if switch.covers(storm)}
         return [storm for storm in self.storms if storm.incident_id in incidents]
 
+    def bearing_on(self, switch: Switch) -> list[Storm]:
+        """The storms whose acknowledgement holds a switch back. One team's does not count for another's switch."""
+        storms = self.storms_under(switch)
+        return [each for each in storms if switch.covers(each) or is_acknowledged_for_all(each)]
+
     def acknowledged_by(self, storms: Sequence[Storm]) -> str:
         """Who has acknowledged any of these storms lately, or "" if nobody has."""
         given = (storm.acknowledgement for storm in storms if storm.acknowledgement)
         return next((each.actor for each in given if self.now - each.at < ACKNOWLEDGED_SECONDS), "")
+
+
+def is_acknowledged_for_all(storm: Storm) -> bool:
+    """Whether a storm's acknowledgement is from someone who may act on its whole incident."""
+    return bool(storm.acknowledgement and storm.acknowledgement.incident_id)
 
 
 def includes(wide: Scope, narrow: Scope) -> bool:

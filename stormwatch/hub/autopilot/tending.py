@@ -215,12 +215,14 @@ def _why_stopped(situation: Situation, switch: Switch) -> str:
 def _why_handled(situation: Situation, switch: Switch) -> str:
     """Why a small trial must not go on to become a full cut."""
     storms = situation.storms_under(switch)
-    if actor := situation.acknowledged_by(storms):
+    if actor := situation.acknowledged_by(situation.bearing_on(switch)):
         return f"{actor} acknowledged the incident."
     if any(storm.silence for storm in storms if switch.covers(storm)):
         return "The storm was silenced."
     peoples = (each for each in situation.live if not each.is_autopilots and each.state is SwitchState.ON)
-    return next((f"{each.actor} set switch {each.id}." for each in peoples if any(map(each.covers, storms))), "")
+    own = [storm for storm in storms if switch.covers(storm)]
+    bearing = (each for each in peoples if any(map(each.covers, own if each.is_scoped else storms)))
+    return next((f"{each.actor} set switch {each.id}." for each in bearing), "")
 
 
 def _successor(situation: Situation, switch: Switch) -> Switch | None:

@@ -74,7 +74,7 @@ def add(hub: TheHub, operator: ScopedOperator, body: SmallBody) -> JSONResponse:
     if len(reached) > 1 and not asked.confirm:
         names = ", ".join(map(repr, reached))
         raise ConflictError(f"This scope reaches several environments: {names}. Name one, or confirm it (--yes).")
-    silence = hub.silences.add(scope, starts_at, seconds, operator.name, reason)
+    silence = hub.silences.add(scope, starts_at, seconds, operator.name, reason, is_scoped=operator.is_scoped)
     return JSONResponse(silence_reports(hub, [silence])[0], 201)
 
 

@@ -1,5 +1,6 @@
 """Lets operators set, extend and release switches, and serves the audit log."""
 
+from dataclasses import replace
 from typing import Annotated
 
 import msgspec
@@ -86,7 +87,7 @@ def preview(hub: TheHub, caller: Reader, body: SmallBody) -> JSONResponse:
 @router.post("/switches")
 def flip(hub: TheHub, operator: ScopedOperator, body: SmallBody) -> JSONResponse:
     asked = parse(body, _NewSwitchBody)
-    request = asked.to_request(hub.clock())
+    request = replace(asked.to_request(hub.clock()), is_scoped=operator.is_scoped)
     operator.require_switch(request.scope)
     if unsafe := why_unsafe_in_a_drill(request.scope, hub.monitor.open_storms()):
         raise ConflictError(unsafe)
@@ -106,7 +107,9 @@ def one_switch(hub: TheHub, switch_id: str) -> JSONResponse:
 def extend(hub: TheHub, operator: ScopedOperator, switch_id: str, body: SmallBody) -> JSONResponse:
     asked = parse(body, _ExtendBody)
     operator.require_switch(hub.switch_manager.get(switch_id).scope)
-    switch = hub.switch_manager.extend(switch_id, asked.seconds, operator.name, asked.reason, asked.revision)
+    switch = hub.switch_manager.extend(
+        switch_id, asked.seconds, operator.name, asked.reason, asked.revision, is_scoped=operator.is_scoped
+    )
     return JSONResponse(switch_report(hub, switch))
 
 
@@ -114,7 +117,9 @@ def extend(hub: TheHub, operator: ScopedOperator, switch_id: str, body: SmallBod
 def release(hub: TheHub, operator: ScopedOperator, switch_id: str, body: SmallBody) -> JSONResponse:
     asked = parse(body, _ReleaseBody)
     operator.require(hub.switch_manager.get(switch_id).scope)
-    switch = hub.switch_manager.release(switch_id, asked.now, operator.name, asked.reason, asked.revision)
+    switch = hub.switch_manager.release(
+        switch_id, asked.now, operator.name, asked.reason, asked.revision, is_scoped=operator.is_scoped
+    )
     return JSONResponse(switch_report(hub, switch))
 
 

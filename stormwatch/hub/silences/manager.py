@@ -10,6 +10,7 @@ from sqlalchemy import Connection
 
 from stormwatch.core.policy import Scope
 from stormwatch.core.storms import Storm, StormAcknowledgement, StormSilence
+from stormwatch.hub.auth.fair_share import has_fair_share
 from stormwatch.hub.errors import BadRequestError, ConflictError, NotFoundError
 from stormwatch.hub.silences.silence import Silence, SilenceState, scope_of
 from stormwatch.hub.state.monitor import Monitor
@@ -59,7 +60,9 @@ class SilenceManager:
         with self._database.reading() as connection:
             return _stored(connection, silence_id)
 
-    def add(self, scope: Scope, starts_at: float | None, seconds: float, actor: str, reason: str) -> Silence:
+    def add(
+        self, scope: Scope, starts_at: float | None, seconds: float, actor: str, reason: str, *, is_scoped: bool = False
+    ) -> Silence:
         """Add a silence. A request that is repeated at once gets the same one, so that ending it is enough."""
         if not reason:
             raise BadRequestError("A silence needs a reason, which goes in the audit log.")
@@ -74,6 +77,11 @@ class SilenceManager:
                 return same
             if len(others) >= MAX_SILENCES:
                 raise ConflictError(f"There are {MAX_SILENCES} silences, which is the limit. End one first.")
+            if is_scoped and has_fair_share(actor, actors := [other.actor for other in others], MAX_SILENCES):
+                raise ConflictError(
+                    f"{actor} has {actors.count(actor)} silences. "
+                    "The remaining places are kept for other teams, so end one first."
+                )
             return self._save(connection, silence, actor, "silence_added", reason)
 
     def end(self, silence_id: str, actor: str, reason: str) -> Silence:

@@ -14,6 +14,7 @@ from stormwatch.core.counts import Row
 from stormwatch.core.keys import Edge
 from stormwatch.core.policy import MAX_SWITCHES, Level, Policy, Scope
 from stormwatch.core.storms import Incident, ProposedSwitch, Storm
+from stormwatch.hub.auth.fair_share import has_fair_share
 from stormwatch.hub.errors import BadRequestError, ConflictError, NotFoundError
 from stormwatch.hub.ingest.senders import SenderRegistry
 from stormwatch.hub.server.clock import HubClock
@@ -223,15 +224,16 @@ class SwitchManager:
                 ramp_at=expires_at,
                 share=request.share or 0.0,
                 status=request.status or DEFAULT_STATUS,
+                is_scoped=request.is_scoped,
             )
             if request.starts_at:
                 return self._schedule(connection, switch, request)
             if same := next((other for other in self.live.values() if other.is_same_as(request)), None):
                 if same.state is not SwitchState.ON or switch.expires_at > same.expires_at + _DOUBLE_CLICK_SECONDS:
                     until = max(same.expires_at, switch.expires_at)
-                    same = self._keep_on(connection, same, until, actor, request.reason)
+                    same = self._keep_on(connection, same, until, actor, request.reason, request.is_scoped)
                 return same
-            self._check_room()
+            self._check_room(switch)
             return self._save(connection, _compared_with(switch, before, usual), actor, "switch_set", request.reason)
 
     def _schedule(self, connection: Connection, switch: Switch, request: SwitchRequest) -> Switch:
@@ -241,13 +243,19 @@ class SwitchManager:
                 switch.expires_at,
             ):
                 return other
-        self._check_room()
+        self._check_room(switch)
         switch = replace(switch, state=SwitchState.SCHEDULED, starts_at=request.starts_at)
         return self._save(connection, switch, switch.actor, "switch_scheduled", switch.reason)
 
-    def _check_room(self) -> None:
-        if len(self.live) + len(self.scheduled) >= MAX_SWITCHES:
+    def _check_room(self, new: Switch) -> None:
+        actors = [each.actor for each in (self.live | self.scheduled).values()]
+        if len(actors) >= MAX_SWITCHES:
             raise ConflictError(f"{MAX_SWITCHES} switches are on or scheduled, which is the limit. Release one first.")
+        if new.is_scoped and has_fair_share(new.actor, actors, MAX_SWITCHES):
+            raise ConflictError(
+                f"{new.actor} has {actors.count(new.actor)} switches on or scheduled. "
+                "The remaining places are kept for other teams, so release one first."
+            )
 
     def _start(self, switch_id: str, scope: Scope) -> None:
         """Turn on a scheduled switch. One that starts late still ends when it was meant to."""
@@ -262,24 +270,30 @@ class SwitchManager:
                 switch, action = _compared_with(switch, before, usual), "switch_started"
             self._save_change(connection, switch, _HUB_ACTOR, action, switch.reason)
 
-    def extend(self, switch_id: str, seconds: float, actor: str, reason: str, revision: int | None) -> Switch:
+    def extend(
+        self, switch_id: str, seconds: float, actor: str, reason: str, revision: int | None, *, is_scoped: bool = False
+    ) -> Switch:
         """Add to the time that a switch has left. A switch that was being released is fully on again."""
         check_seconds(seconds)
         with self._changing() as connection:
             switch, now = self._get_for_change(switch_id, revision), self._clock()
             expires_at = min(max(now, switch.expires_at) + seconds, (switch.starts_at or now) + MAX_SECONDS)
-            return self._keep_on(connection, switch, expires_at, actor, checked_reason(reason))
+            return self._keep_on(connection, switch, expires_at, actor, checked_reason(reason), is_scoped)
 
-    def _keep_on(self, connection: Connection, switch: Switch, until: float, actor: str, reason: str) -> Switch:
+    def _keep_on(
+        self, connection: Connection, switch: Switch, until: float, actor: str, reason: str, is_scoped: bool
+    ) -> Switch:
         note = ""
         if switch.state is SwitchState.RELEASING:
             releaser = switch.last_change.actor if switch.last_change else "an operator"
             note = f"{actor} turned the switch back on, which cancelled the release that {releaser} began."
         state = SwitchState.ON if switch.has_started else SwitchState.SCHEDULED
         switch = replace(switch, state=state, expires_at=until, ramp_at=until, note=note)
-        return self._save_change(connection, _taken_over(switch, actor), actor, "switch_extended", reason)
+        return self._save_change(connection, _taken_over(switch, actor, is_scoped), actor, "switch_extended", reason)
 
-    def release(self, switch_id: str, at_once: bool, actor: str, reason: str, revision: int | None) -> Switch:
+    def release(
+        self, switch_id: str, at_once: bool, actor: str, reason: str, revision: int | None, *, is_scoped: bool = False
+    ) -> Switch:
         """Begin a gradual release, or end the switch immediately if `at_once`. A scheduled switch is cancelled."""
         with self._changing() as connection:
             switch, now = self._get_for_change(switch_id, revision), self._clock()
@@ -294,7 +308,8 @@ class SwitchManager:
             else:
                 return switch
             action = "switch_released_now" if at_once else "switch_released"
-            return self._save_change(connection, _taken_over(switch, actor), actor, action, checked_reason(reason))
+            switch = _taken_over(switch, actor, is_scoped)
+            return self._save_change(connection, switch, actor, action, checked_reason(reason))
 
     def save_if_unchanged(
         self, seen: Mapping[str, Switch], changes: Iterable[tuple[Switch, str, str]], actor: str
@@ -426,13 +441,13 @@ def _compared_with(switch: Switch, before: ScopeLoad, usual: ScopeLoad) -> Switc
     return replace(switch, before=before, counts_rejections=rejections, usual=usual)
 
 
-def _taken_over(switch: Switch, person: str) -> Switch:
+def _taken_over(switch: Switch, person: str, is_scoped: bool) -> Switch:
     """A switch that a person has just changed. If the autopilot set it, it becomes an ordinary switch of theirs."""
     if switch.autopilot is None:
         return switch
     overruled = switch.state is not SwitchState.ON
     state = replace(switch.autopilot, taken_by=person, overruled=overruled, share_of_calls=1, on_trial=False)
-    return replace(switch, autopilot=state)
+    return replace(switch, autopilot=state, is_scoped=is_scoped)
 
 
 def _new_id(connection: Connection) -> str:

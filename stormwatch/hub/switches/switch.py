@@ -34,6 +34,7 @@ class SwitchRequest:
     share: float | None = None
     status: int | None = None
     starts_at: float | None = None  # None means now.
+    is_scoped: bool = False  # The operator may act only on some services.
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,6 +114,7 @@ class Switch:
     autopilot: AutopilotState | None = None  # It is None if a person set the switch.
     # When it is to start. Once it has started this is None, and `created_at` is the time at which it did.
     starts_at: float | None = None
+    is_scoped: bool = False  # The person whose switch it is may act only on some services.
 
     @property
     def has_started(self) -> bool:

@@ -133,6 +133,27 @@ def test_an_acknowledgement_ends_a_small_trial_and_holds_it_for_30_minutes(hub_w
     run_until(hub, lambda: edge.cut, 10, edge)
 
 
+@pytest.mark.parametrize("action", ["acknowledge", "switch", "overrule"])
+def test_an_operator_with_a_scope_holds_it_back_only_from_their_own_services(hub_with, action):
+    hub = hub_with()
+    team = hub.client(hub.post("/api/v1/tokens", name="chat", role="operator", services=["chat"])["token"])
+    chat, billing = collapsed(hub), collapsed(hub, BILLING)
+    if action == "overrule":
+        run_until(hub, lambda: chat.cut, 30, chat)
+        team.post(f"/api/v1/switches/{own(hub)[0]['id']}/release", json={"now": True}).raise_for_status()
+    else:
+        mild = [ModelEdge(hub, edge, quota=30) for edge in (CHAT, BILLING)]
+        run_until(hub, lambda: len(hub.get("/api/v1/storms")) == 2, 30, *mild)
+        switch = {"level": "tight", "scope": {"service": "chat"}, "reason": "test"}
+        path, body = ("switches", switch) if action == "switch" else (f"storms/{storm_id(hub)}/ack", {})
+        team.post(f"/api/v1/{path}", json=body).raise_for_status()
+
+    run_until(hub, lambda: billing.cut, 40, chat, billing)
+    hub.run(5, chat, billing)
+
+    assert [each["scope"]["service"] for each in own(hub) if each["state"] == "on"] == ["billing"]
+
+
 def test_it_never_touches_a_persons_switch_and_waits_again_after_its_release(hub_with):
     hub = hub_with()
     edge = collapsed(hub)

@@ -81,7 +81,7 @@ def test_a_refusal_gives_the_scope_and_names_who_can(hub, team):
     error = flip(team, environment="prod", service="chat").json()["error"]
 
     assert "may act only on payments-* or ? in prod or eu-*, and this covers chat in prod" in error
-    assert "Ask someone who can: the token chat on call, " in error
+    assert "Ask someone who can: the holder of the token “chat on call”, " in error
     assert "search" not in error
 
 
@@ -258,7 +258,7 @@ def test_the_pages_offer_a_scoped_operator_only_what_is_allowed(hub, team):
     assert offered(chat, "/maintenance") == buttons - {f'id="undo-{wide}"', "data-acknowledge"}
     assert offered(chat, "/") == {f'id="undo-{own}"', f'id="extend-{own}"'}
     assert offered(team, storm) == offered(team, "/") == set()
-    assert "You cannot change this switch. Ask someone who can: the token chat on call" in team.get(storm).text
+    assert "change this switch. Ask someone who can: the holder of the token “chat on call”" in team.get(storm).text
 
 
 def test_the_commands_create_and_list_a_scoped_token(hub, stormwatch_command, monkeypatch):
@@ -296,7 +296,9 @@ def test_a_team_acknowledges_its_part_of_an_incident_by_the_id_of_any_storm_in_i
     [theirs] = (each["id"] for each in hub.get("/api/v1/storms") if each["service"] == "search")
 
     for name, code in (("billing", 403), ("chat", 200)):
-        assert holder(hub, name, services=[name]).post(f"/api/v1/storms/{theirs}/ack", json={}).status_code == code
+        team = holder(hub, name, services=[name])
+        assert ("is in this incident too" in team.get(f"/storms/{theirs}").text) == (name == "chat")
+        assert team.post(f"/api/v1/storms/{theirs}/ack", json={}).status_code == code
 
     assert {each["service"]: each["acknowledged_by"] for each in hub.get("/api/v1/storms")} == {
         "chat": "chat",

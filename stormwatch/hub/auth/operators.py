@@ -68,7 +68,7 @@ class OperatorRights:
             for token in self.hub.token_store.valid_tokens()
             if Permission.OPERATE in token.permissions and all(token.scope.includes(each) for each in asked)
         ]
-        scoped = [(f"the token {token.name}", token.scope) for token in able]
+        scoped = [(f"the holder of the token “{token.name}”", token.scope) for token in able]
         oidc = self.hub.settings.config.oidc
         people = [
             (name, rule.scope)

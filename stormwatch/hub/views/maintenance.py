@@ -48,7 +48,13 @@ def handling(hub: Hub, rights: OperatorRights, edge: Edge, storm_id: str | None)
     may_handle = rights.may(edge.owner) and (storm is None or storm.is_open)
     is_many_names = OTHER in (edge.service, edge.target)  # A silence on it would hide the storms of unrelated traffic.
     scheduled = [each for each in hub.switch_manager.scheduled.values() if each.scope.covers(edge)]
+    # One page can stand for the storms of several teams, so its link may lead to another team's.
+    others = hub.monitor.open_storms() if storm and not may_handle else ()
+    own = next(
+        (each for each in others if storm and each.incident_id == storm.incident_id and rights.may(each.owner)), None
+    )
     return {
+        "own_storm": own and {"id": own.id, "service": own.owner.service},
         "silences": silence_reports(hub, [each for each in hub.silences.not_ended() if each.covers(scope)]),
         "silence_scope": asdict(scope) if may_handle and not is_many_names else None,
         "may_acknowledge": may_handle and storm is not None,

@@ -87,9 +87,9 @@ def person_of(identity: Identity, config: OidcConfig | None) -> Person | None:
 def why_no_access(claims: Mapping[str, Any], config: OidcConfig) -> str:
     """Sentences for someone to whom no rule applies, with what the person whom they ask will need to know."""
     identity = identity_of(claims, config)
-    sentences = [f"You signed in as {identity.name}, who has no access to this hub. Ask {config.contact}."]
+    sentences = [f"The account {identity.name} has no access to this hub. Ask {config.contact}."]
     if config.uses_emails and not identity.verified_email:
-        sentences.append("The identity provider gave no verified e-mail address for you.")
+        sentences.append("The identity provider gave no verified e-mail address for it.")
     if config.groups:
         sentences.append(groups_sentence(claims, config))
     return " ".join(sentences)

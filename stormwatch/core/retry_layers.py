@@ -17,8 +17,11 @@ UNBOUNDED = math.inf
 MAX_EDGES = 256
 MAX_CALL_SITES = 8  # For each edge.
 MAX_LAYERS = 12  # For each call site.
+MAX_HOSTS = 4  # For each call site.
 HAND_WRITTEN = "loop"
 """The library of a layer that is a loop in someone's own code."""
+NOT_SEEN_BY_LIMITS = (HAND_WRITTEN, "LangGraph RetryPolicy", "Celery")
+"""A switch stops the retries of these layers, but `limit()` may take them for new calls."""
 
 _MOST_ATTEMPTS = 1e9  # A larger limit, such as `sys.maxsize`, is meant as no limit.
 
@@ -45,6 +48,14 @@ class Precision(StrEnum):
         return max(precisions, key=_PRECISIONS.index, default=cls.EXACT)
 
 
+class SwitchObstacle(StrEnum):
+    """Why the guard would take a layer's retries for new calls, and let them past a switch."""
+
+    CHANGING_REQUEST = "changing_request"
+    LONG_WAITS = "long_waits"
+    LIBRARY_LOOP = "library_loop"
+
+
 _FAULTS, _PRECISIONS = tuple(FaultKind), tuple(Precision)
 
 
@@ -58,6 +69,7 @@ class Layer(NamedTuple):
     jitter: bool | None = None  # Whether its waits are random. None means that this is unknown.
     seconds: float | None = None  # Its time limit, if that is what ends its retries.
     adds: bool = False  # It turns off the layers inside it when it retries, so its retries add and do not multiply.
+    obstacle: SwitchObstacle | None = None
 
     def under(self, fault: FaultKind) -> float:
         return self.attempts[_FAULTS.index(fault)]
@@ -69,7 +81,8 @@ class CallSite(NamedTuple):
     layers: tuple[Layer, ...]  # The outermost comes first.
     where: str = ""  # The innermost of the app's own functions.
     timeout: float | None = None  # The seconds that one attempt may wait. None means that this is unknown.
-    budget: bool = False  # Whether something limits retries to a share of all calls.
+    budget: bool = False  # Whether something limits the retries of all its layers to a share of all calls.
+    hosts: tuple[str, ...] = ()  # The names by which callers reached the service, in the requests that led here.
 
     def under(self, fault: FaultKind) -> float:
         """The attempts that one call becomes if the target always fails in this way."""
@@ -81,6 +94,11 @@ class CallSite(NamedTuple):
     @property
     def precision(self) -> Precision:
         return Precision.combined(layer.precision for layer in self.layers)
+
+    @property
+    def is_within_budget(self) -> bool:
+        """Whether it has a budget, or is known to make no retries that would need one."""
+        return self.budget or (max(map(self.under, _FAULTS)) == 1 and self.precision is not Precision.AT_LEAST)
 
     @property
     def severity(self) -> tuple[float, bool, float, bool]:
@@ -101,6 +119,7 @@ def encode_layers(call_sites: Mapping[Edge, Collection[CallSite]]) -> str:
             "where": site.where,
             "timeout": _finite(site.timeout),
             "budget": site.budget,
+            "hosts": site.hosts,
             "layers": [
                 layer._asdict() | {"attempts": dict(zip(FaultKind, map(_finite, layer.attempts), strict=True))}
                 for layer in site.layers
@@ -118,7 +137,8 @@ def read_layers(entries: Any) -> dict[Edge, list[CallSite]]:
     for entry in entries[: MAX_EDGES * MAX_CALL_SITES]:
         layers = tuple(map(_layer, entry["layers"][:MAX_LAYERS]))
         timeout = None if entry["timeout"] is None else _amount(entry["timeout"])
-        site = CallSite(layers, read_name(entry["where"]), timeout, entry["budget"] is True)
+        hosts = tuple(map(read_name, entry["hosts"][:MAX_HOSTS]))
+        site = CallSite(layers, read_name(entry["where"]), timeout, entry["budget"] is True, hosts)
         call_sites.setdefault(Edge(*map(read_name, entry["edge"])), []).append(site)
     return call_sites
 
@@ -132,6 +152,7 @@ def _layer(entry: Any) -> Layer:
         None if entry["jitter"] is None else entry["jitter"] is True,
         None if entry["seconds"] is None else read_number(entry["seconds"]),
         entry["adds"] is True,
+        SwitchObstacle(entry["obstacle"]) if entry["obstacle"] in list(SwitchObstacle) else None,
     )
 
 

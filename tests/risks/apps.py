@@ -6,6 +6,7 @@ The decorator above each says what it should be read as: its layers, and how pre
 import asyncio
 import itertools
 import queue
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -619,7 +620,7 @@ def attempt_in_an_anyio_task_group(url):
     return answer
 
 
-@reads_as("tenacity 2 × OpenAI SDK 3")
+@reads_as("LangChain with_retry 2 × OpenAI SDK 3")
 def langchain_with_retry(url):
     from langchain_core.runnables import RunnableLambda
 
@@ -705,3 +706,158 @@ def paging(url):
             following = response.json().get("next")
 
     return fetch_all
+
+
+@reads_as("loop 1", "at_least")
+def first_attempt_before_the_loop(url):
+    def fetch():
+        response, tries = requests.get(url), 0
+        while not response.ok and tries < 2:
+            response, tries = requests.get(url), tries + 1
+
+    return fetch
+
+
+@reads_as("loop 1 × OpenAI SDK 3", "at_least")
+def second_try_after_the_handler(url):
+    ask = sdk(url)
+
+    def answer():
+        with suppress(openai.APIError):
+            return ask()
+        return ask()
+
+    return answer
+
+
+@reads_as("loop 1 × OpenAI SDK 3", "at_least")
+def helper_that_calls_back(url):
+    ask = sdk(url)
+
+    class Client:
+        def later(self):
+            return self.answer(is_last=True)
+
+        def answer(self, is_last=False):
+            try:
+                return ask()
+            except openai.APIError:
+                return None if is_last else self.later()
+
+    return Client().answer
+
+
+@reads_as("loop 1 × OpenAI SDK 3", "at_least")
+def loop_until_an_attribute_is_set(url):
+    ask = sdk(url)
+
+    class Job:
+        done = False
+
+        def attempt(self):
+            with suppress(openai.APIError):
+                ask()
+                self.done = True
+
+        def run(self):
+            while not self.done:
+                self.attempt()
+
+    return lambda: Job().run()
+
+
+@reads_as("loop 1", "at_least")
+def attempts_in_a_generator(url):
+    def fetch():
+        return any(requests.get(url).ok for _ in range(2))
+
+    return fetch
+
+
+@reads_as("loop 2")
+def attempt_in_a_joined_thread(url):
+    def fetch():
+        for _ in range(2):
+            replies = []
+            thread = threading.Thread(target=lambda into=replies: into.append(requests.get(url)))
+            thread.start()
+            thread.join()
+            if replies[0].ok:
+                return
+
+    return fetch
+
+
+@reads_as("loop 3")
+def loop_that_gives_up_before_its_range_ends(url):
+    def fetch():
+        for attempt in range(100):
+            try:
+                return requests.get(url).raise_for_status()
+            except requests.HTTPError:
+                if attempt >= RETRIES:
+                    raise
+        return None
+
+    return fetch
+
+
+@reads_as("loop 3")
+def loop_over_a_count(url):
+    def fetch():
+        for attempt in itertools.count(1):
+            try:
+                return requests.get(url).raise_for_status()
+            except requests.HTTPError:
+                if attempt > RETRIES:
+                    raise
+        return None
+
+    return fetch
+
+
+@reads_as("")
+def failed_job_is_set_aside(url):
+    dead_letters, cache = queue.SimpleQueue(), {}
+
+    def work(job="job"):
+        try:
+            requests.get(url, params=job).raise_for_status()
+        except requests.HTTPError:
+            dead_letters.put(job)
+            cache.get(job)
+
+    return work
+
+
+def on_failed_status(function):
+    statuses = retry_if_exception_type((requests.HTTPError, httpx.HTTPStatusError))
+    return retry(stop=stop_after_attempt(2), retry=statuses)(function)
+
+
+@reads_as("tenacity 2")
+def status_raised_in_a_lambda(url):
+    return on_failed_status(lambda: requests.get(url).raise_for_status())
+
+
+@reads_as("tenacity 2")
+def status_raised_by_a_hook_of_httpx(url):
+    client = httpx.Client(verify=False, event_hooks={"response": [httpx.Response.raise_for_status]})
+    return on_failed_status(lambda: client.get(url))
+
+
+@reads_as("tenacity 2")
+def status_raised_by_a_hook_of_requests(url):
+    hooks = {"response": lambda response, **options: response.raise_for_status()}
+    return on_failed_status(lambda: requests.get(url, hooks=hooks))
+
+
+@reads_as("tenacity 2", "at_most")
+def status_raised_by_a_helper_module(url):
+    helpers = SimpleNamespace(check=lambda response: response.raise_for_status())
+
+    @on_failed_status
+    def fetch():
+        helpers.check(requests.get(url))
+
+    return fetch

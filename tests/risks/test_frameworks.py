@@ -13,7 +13,7 @@ import pytest
 import requests
 from celery.worker.request import Request
 
-from stormwatch.core.retry_layers import FaultKind, read_layers
+from stormwatch.core.retry_layers import FaultKind, Precision, read_layers
 from tests.risks.apps import async_sdk, sdk
 from tests.risks.test_reading import attempts_in_outage, in_words, worst
 from tests.support.app import run_python, served
@@ -107,6 +107,26 @@ def test_langgraph(app, upstream, monkeypatch, is_async, retry_on, layers):
     site = worst(app)
     assert in_words(site) == layers
     assert attempts_in_outage(upstream, call, 503) == site.under(FaultKind.SERVER_ERROR)
+
+
+def test_a_graph_that_may_send_a_caught_failure_round_again_is_unknown(app, upstream, monkeypatch):
+    monkeypatch.setenv("LANGSMITH_TRACING", "false")
+    from langgraph.graph import END, START, StateGraph
+
+    ask = sdk(upstream.url)
+
+    def think(state):
+        try:
+            return {"answer": ask().id}
+        except openai.APIError:
+            return {"answer": ""}
+
+    builder = StateGraph(State).add_node("think", think).add_edge(START, "think")
+    graph = builder.add_conditional_edges("think", lambda state: END if state["answer"] else "think").compile()
+    app.install()
+    served(graph.invoke, {"answer": ""})
+    site = worst(app)
+    assert (in_words(site), site.precision) == ("LangGraph edge 1 × OpenAI SDK 3", Precision.AT_LEAST)
 
 
 LITELLM_APP = """

@@ -7,7 +7,7 @@ import pytest
 from stormwatch.core import sums
 from stormwatch.core.counts import Source
 from stormwatch.core.keys import Edge
-from stormwatch.core.retry_layers import UNBOUNDED, CallSite, Layer, Precision, encode_layers
+from stormwatch.core.retry_layers import UNBOUNDED, CallSite, Layer, Precision, SwitchObstacle, encode_layers
 from stormwatch.core.wire import Delivery, Sender, decode_delivery, encode_delivery
 from stormwatch.hub.ingest.senders import SenderRegistry
 from stormwatch.link import counts_exporter
@@ -24,8 +24,8 @@ def layer(library, attempts, where="", **more):
     )
 
 
-def site(*layers, where="app.ask", timeout=30, budget=True):
-    return CallSite(layers, where, timeout, budget)
+def site(*layers, where="app.ask", timeout=30, budget=False, hosts=()):
+    return CallSite(layers, where, timeout, budget, hosts)
 
 
 SDK = layer("OpenAI SDK", 3)
@@ -88,6 +88,15 @@ def risk(hub, edge=CHAT):
         ([site(timeout=UNBOUNDED, budget=False)], "low", "no retries", "Set a timeout on the request in app.ask"),
         ([site(layer("stamina", 3, jitter=False))], "low", "stamina 3", "Add jitter to the waits of stamina"),
         ([site(SDK, budget=False)], "low", "OpenAI SDK 3", "Give the retries a budget"),
+        ([site(layer("loop", 3, "app.ask"))], "low", "loop 3", "Replace the loop in app.ask with"),
+        ([site(TENACITY, SDK, budget=True, timeout=600)], "low", "tenacity 5 × OpenAI SDK 3 = 15", "Set a timeout"),
+        ([site(TENACITY, SDK, budget=True), site(TENACITY)], "high", "tenacity 5 × OpenAI SDK 3 = 15", "Stop tenacity"),
+        (
+            [site(layer("botocore", 5), budget=True)],
+            "medium",
+            "botocore 5",
+            'Lower botocore in app.ask to 3 attempts, with `retries={"mode": "standard", "total_max_attempts": 3}`.',
+        ),
     ],
 )
 def test_the_sum_and_the_one_change(hub, sites, level, text, fix):
@@ -97,7 +106,7 @@ def test_the_sum_and_the_one_change(hub, sites, level, text, fix):
 
 
 def test_a_careful_service_needs_no_change(hub):
-    report(hub, CHAT, site(SDK))
+    report(hub, CHAT, site(SDK, budget=True))
     hub.run(5, traffic(CHAT))
     found = risk(hub)
     assert (found["worst_case"], found["origin"], found["missing"], found["fix"]) == (3, "configured", [], "")
@@ -113,6 +122,21 @@ def test_layers_multiply_across_services_and_the_worst_comes_first(hub):
     assert below["text"] == "front (urllib3 Retry 2) × chat (tenacity 5 × OpenAI SDK 3) = 30"
     assert above["worst_case"] == 7
     assert "Further on, at chat → api.example.com:443 (big), the worst case is 30." in above["notes"]
+
+
+def test_a_service_with_no_tracing_is_joined_to_its_callers_by_its_host_header(hub):
+    report(hub, CHAT, site(SDK, hosts=("10.0.0.7:8000",)))
+    report(hub, FRONT._replace(target="10.0.0.7:8000"), site(TENACITY))
+    assert risk(hub)["text"] == "front (tenacity 5) × chat (OpenAI SDK 3) = 15"
+
+
+@pytest.mark.parametrize("obstacle", SwitchObstacle)
+@pytest.mark.parametrize(("inner", "answer"), [((), "No"), ((SDK,), "Only in part")])
+def test_a_layer_whose_retries_look_like_new_calls_is_not_reached(hub, obstacle, inner, answer):
+    report(hub, CHAT, site(TENACITY._replace(obstacle=obstacle), *inner))
+    switch = risk(hub)["switch"]
+    assert not switch["reaches"]
+    assert switch["text"].startswith(f"{answer}: tenacity in app.ask ")
 
 
 def test_a_caller_that_was_not_read_makes_the_figure_a_floor(hub):

@@ -4,9 +4,13 @@ import asyncio
 import json
 import random
 import threading
+import time
+import uuid
 from contextlib import suppress
 
 import botocore.endpoint
+import fastapi
+import flask
 import httpx
 import openai
 import pytest
@@ -16,7 +20,7 @@ from tenacity import retry, stop_after_attempt
 
 import stormwatch
 from stormwatch.agent.layers import call_sites, recorder
-from stormwatch.core.retry_layers import UNBOUNDED, FaultKind, Precision, read_layers
+from stormwatch.core.retry_layers import UNBOUNDED, FaultKind, Precision, SwitchObstacle, read_layers
 from stormwatch.guard.runtime.thread_frames import top_frame_of
 from tests.risks.apps import APPS, async_sdk, sdk
 from tests.support.app import on_the_wire, run_python, served
@@ -52,7 +56,7 @@ def in_words(site):
 def is_waiting(thread_id):
     """Whether a thread that has handed over its work has begun to wait for it, as it would for any real target."""
     frame = top_frame_of(thread_id)
-    return frame.f_code.co_name == "select" or frame.f_back.f_code.co_name == "result"
+    return frame.f_code.co_name in ("select", "join") or frame.f_back.f_code.co_name in ("result", "join")
 
 
 def attempts_in_outage(upstream, call, status):
@@ -69,7 +73,7 @@ def test_the_worst_case_is_what_an_outage_produces(app, upstream, name):
     expected = APPS[name]
     app.install()
     call = expected.make(upstream.url)
-    if name in ("attempt_sent_to_a_thread", "attempt_in_a_pool"):
+    if name in ("attempt_sent_to_a_thread", "attempt_in_a_pool", "attempt_in_a_joined_thread"):
         caller = threading.get_ident()
         upstream.script = lambda request: eventually(lambda: is_waiting(caller)) and 200
     assert on_the_wire(upstream, call) == 1
@@ -161,10 +165,75 @@ def test_timeout_jitter_and_budget(app, upstream):
     served(careless)
     stormwatch.limit(target=upstream.target)
     served(careful)
-    found = {
-        site.where.rpartition(".")[2]: (site.timeout, site.layers[0].jitter, site.budget) for site in reported(app)
-    }
+    found = by_function(app, lambda site: (site.timeout, site.layers[0].jitter, site.budget))
     assert found == {"careless": (UNBOUNDED, False, False), "careful": (70, True, True)}
+
+
+def by_function(app, describe):
+    return {site.where.rpartition(".")[2]: describe(site) for site in reported(app)}
+
+
+@pytest.mark.parametrize("mode", ["enforce", "dry-run"])
+def test_a_limit_is_a_budget_only_for_the_retries_that_it_refuses(app, upstream, mode):
+    @retry(stop=stop_after_attempt(2))
+    def with_tenacity():
+        requests.get(upstream.url)
+
+    app.install(mode=mode)
+    stormwatch.limit()
+    served(with_tenacity)
+    served(APPS["loop_over_statuses"].make(upstream.url))
+    assert by_function(app, lambda site: site.budget) == {"with_tenacity": mode == "enforce", "fetch": False}
+
+
+def test_retries_that_a_switch_would_take_for_new_calls(app, upstream):
+    @retry(stop=stop_after_attempt(2))
+    def new_id():
+        body = {"id": str(uuid.uuid4())}
+        requests.post(upstream.url, json=body)
+
+    def same_id():
+        body = {"id": str(uuid.uuid4())}
+        for _ in range(2):
+            if requests.post(upstream.url, json=body, headers={"x-time": str(time.time())}).ok:
+                break
+
+    @retry(stop=stop_after_attempt(2), wait=tenacity.wait_fixed(60))
+    def patient():
+        requests.get(upstream.url)
+
+    app.install()
+    for call in (new_id, same_id, patient):
+        served(call)
+    assert by_function(app, lambda site: site.layers[0].obstacle) == {
+        "new_id": SwitchObstacle.CHANGING_REQUEST,
+        "same_id": None,
+        "patient": SwitchObstacle.LONG_WAITS,
+    }
+
+
+def test_a_server_with_no_tracing_reports_the_names_that_its_callers_use(app, upstream):
+    asgi, wsgi = fastapi.FastAPI(), flask.Flask("app")
+
+    @asgi.get("/")
+    async def in_asgi():
+        return requests.get(upstream.url).text
+
+    @wsgi.get("/")
+    def in_wsgi():
+        return requests.get(upstream.url).text
+
+    async def ask():
+        await httpx.ASGITransport(asgi).handle_async_request(httpx.Request("GET", "http://chat.internal:8000/"))
+
+    app.install()
+    served(ask)
+    for host in ("chat", "10.0.0.7:81"):
+        wsgi.test_client().get(base_url=f"http://{host}")
+    assert by_function(app, lambda site: site.hosts) == {
+        "in_asgi": ("chat.internal:8000",),
+        "in_wsgi": ("chat:80", "10.0.0.7:81"),
+    }
 
 
 def test_a_rare_call_site_is_read_at_once_and_a_busy_one_rarely(app, upstream, monkeypatch):

@@ -4,7 +4,7 @@ from types import FrameType
 
 from stormwatch.agent.layers.stack import read_call_site
 from stormwatch.core.keys import Edge
-from stormwatch.core.retry_layers import MAX_CALL_SITES, MAX_EDGES, CallSite, Precision, encode_layers
+from stormwatch.core.retry_layers import MAX_CALL_SITES, MAX_EDGES, MAX_HOSTS, CallSite, Precision, encode_layers
 
 
 class CallSiteStore:
@@ -22,7 +22,9 @@ class CallSiteStore:
         """Read a request's call site, and return how far out from this frame the app's own code begins."""
         site, depth = read_call_site(edge, innermost)
         known = self._call_sites.get(edge, ())
-        if site not in known and (worst := _worst_of((site, *known))) != known:
+        same = next((each for each in known if each._replace(hosts=site.hosts) == site), site)
+        site = site._replace(hosts=tuple(dict.fromkeys(same.hosts + site.hosts))[:MAX_HOSTS])
+        if site not in known and (worst := _worst_of((site, *(each for each in known if each is not same)))) != known:
             self._call_sites[edge] = worst
             self._changes += 1
         return depth

@@ -13,7 +13,7 @@ from stormwatch.agent.layers.reading import (
     errors_of,
     short_wait,
 )
-from stormwatch.agent.layers.source import has_loop
+from stormwatch.agent.layers.source import code_of, has_loop
 from stormwatch.core.retry_layers import UNBOUNDED, FaultKind
 
 _SDK_NAMES = {"openai": "OpenAI", "anthropic": "Anthropic"}
@@ -41,11 +41,13 @@ def httpx(frame: FrameType, reading: StackReading) -> None:
         if retries := getattr(vars(transport).get("_pool"), "_retries", 0):
             wait = lambda nth: 0 if nth == 1 else 0.5 * 2 ** (nth - 2)  # noqa: E731
             attempts = {FaultKind.CONNECTION: retries + 1}
-            reading.policies.append(LayerSettings("httpx transport", wait=wait, jitter=False, attempts=attempts))
+            reading.add(LayerSettings("httpx transport", wait=wait, jitter=False, declares=True, attempts=attempts))
         if not re.match(_PLAIN_TRANSPORTS, kind.__module__):
             send = _send_of(transport)
             if re.search("(?i)retr|backoff", kind.__name__) or hasattr(send, "__wrapped__") or has_loop(send.__code__):
                 reading.unreadable("httpx transport", f"{kind.__module__}.{kind.__name__}")
+    for hook in known["self"]._event_hooks["response"]:
+        reading.show_response_to(code_of(hook))
 
 
 def _send_of(transport: object) -> Any:
@@ -83,7 +85,7 @@ def urllib3(frame: FrameType, reading: StackReading) -> None:
         factor, longest = retry.backoff_factor, getattr(retry, "backoff_max", 120)
         wait = lambda nth: 0 if nth == 1 else min(factor * 2 ** (nth - 1), longest)  # noqa: E731
         jitter = bool(getattr(retry, "backoff_jitter", 0))
-        reading.policies.append(LayerSettings("urllib3 Retry", wait=wait, jitter=jitter, attempts=attempts))
+        reading.add(LayerSettings("urllib3 Retry", wait=wait, jitter=jitter, declares=True, attempts=attempts))
 
 
 def requests(frame: FrameType, reading: StackReading) -> None:
@@ -101,6 +103,8 @@ def requests(frame: FrameType, reading: StackReading) -> None:
     (reading.status_error,) = errors_of("requests.exceptions", "HTTPError")
     for fault, exits in reading.exits.items():
         reading.exits[fault] = {new for each in exits for new in translated(fault, each)}
+    for hook in frame.f_locals["request"].hooks.get("response", ()):
+        reading.show_response_to(code_of(hook))
 
 
 def aiohttp(frame: FrameType, reading: StackReading) -> None:
@@ -124,7 +128,7 @@ def stainless_sdk(frame: FrameType, reading: StackReading) -> None:
     name = _SDK_NAMES.get(package, package)
     wait = lambda nth: 0.75 * min(0.5 * 2 ** (nth - 1), 8)  # noqa: E731
     limit = options.get_max_retries(known["self"].max_retries) + 1
-    reading.retry_all(LayerSettings(f"{name} SDK", limit, wait=wait, jitter=True))
+    reading.retry_all(LayerSettings(f"{name} SDK", limit, wait=wait, jitter=True, declares=True))
     raise_as_sdk(package, reading)
 
 
@@ -159,11 +163,11 @@ def botocore(frame: FrameType, reading: StackReading) -> None:
     registered = meta.events._emitter._unique_id_handlers
     handler = registered[f"retry-config-{meta.service_model.service_id.hyphenize()}"]["handler"]
     if standard := getattr(handler, "__self__", None):
-        limit, reading.budget = standard._retry_policy._retry_checker._max_attempts_checker._max_attempts, True
+        limit = standard._retry_policy._retry_checker._max_attempts_checker._max_attempts
     else:
         limit = handler._checker._max_attempts
     wait = lambda nth: short_wait(0, min(0.05 * 2 ** (nth - 1), 20))  # noqa: E731
-    reading.retry_all(LayerSettings("botocore", limit, wait=wait, jitter=True))
+    reading.retry_all(LayerSettings("botocore", limit, wait=wait, jitter=True, declares=True, budget=bool(standard)))
 
 
 def _package(frame: FrameType) -> str:

@@ -3,7 +3,7 @@
 import ast
 import builtins
 import re
-from types import FrameType
+from types import CodeType, FrameType
 
 from stormwatch.agent.layers import tenacity
 from stormwatch.agent.layers.loops import LOOPS, loop_policy
@@ -15,8 +15,10 @@ from stormwatch.agent.layers.source import (
     Location,
     blocks_of,
     called_name,
+    code_of,
     has_loop,
     locate,
+    may_raise,
     names_in,
     nodes_in,
     number_in,
@@ -32,17 +34,27 @@ _DEADLINES = ("timeout", "fail_after", "move_on_after")
 _REQUEUES = frozenset(
     {"put", "put_nowait", "appendleft", "requeue", "nack", "basic_nack", "retry", "apply_async", "delay"}
 )
+_NOT_A_WORK_QUEUE = "(?i)dead|dlq|error|result"
+# Each of these gives a new value every time that it is called.
+_CHANGING_VALUES = frozenset(
+    {"uuid1", "uuid4", "uuid7", "token_hex", "token_urlsafe", "time", "time_ns", "now", "utcnow"}
+)
+_NOT_COMPARED = ("headers", "extra_headers", "timeout")  # The guard ignores ids and times in these arguments.
 _JUMPS = {ast.Return: Flow.RETURN, ast.Break: Flow.BREAK, ast.Continue: Flow.CONTINUE}
 
 
 def read_function(frame: FrameType, reading: StackReading) -> None:
     code = frame.f_code
     returns = any(Flow.NEXT in exits for exits in reading.exits.values())
-    only_passes_errors_on = not (returns or code.co_exceptiontable) and _COLLECTORS.isdisjoint(code.co_names)
-    if only_passes_errors_on or (code.co_name.startswith("<") and code.co_name != "<module>"):
+    is_innermost, reading.has_read_function = not reading.has_read_function, True
+    if code.co_name.startswith("<") and code.co_name != "<module>":  # A lambda or a comprehension.
+        reading.show_response_to(code)
         return
+    may_change_request = is_innermost and not _CHANGING_VALUES.isdisjoint(code.co_names)
+    if not (returns or code.co_exceptiontable or may_change_request) and _COLLECTORS.isdisjoint(code.co_names):
+        return  # It only passes errors on.
     if location := locate(frame):
-        _Function(frame, location, reading).read()
+        _Function(frame, location, reading).read(may_change_request=may_change_request)
     elif has_loop(code) or code.co_name in code.co_names:
         reading.unreadable(HAND_WRITTEN, function_name(frame))
     elif returns or code.co_exceptiontable:
@@ -54,14 +66,13 @@ class _Function:
 
     def __init__(self, frame: FrameType, location: Location, reading: StackReading) -> None:
         self._frame, self._location, self._reading = frame, location, reading
-        self._caught: dict[FaultKind, set[Exit]] = {
-            fault: set() for fault in FaultKind
-        }  # The errors that handlers here catch.
+        self._caught: dict[FaultKind, set[Exit]] = {fault: set() for fault in FaultKind}  # By the handlers here.
         self._fault = FaultKind.SERVER_ERROR  # The one that is being followed.
         self._repeats: dict[FaultKind, ast.Call] = {}  # A call by which the function tries again without a loop.
         self._in_attempt = False  # Whether the next loop is tenacity's, which has been read already.
+        self._branches = 0  # How many `if` blocks and loops lie between the failure and the statement being followed.
 
-    def read(self) -> None:
+    def read(self, *, may_change_request: bool) -> None:
         exits = self._reading.exits
         if _returns_errors(self._location.call):
             for fault in FaultKind:
@@ -72,11 +83,15 @@ class _Function:
                 self._reading.retry(policy, lambda error: False, on_return=True)
         for self._fault in FaultKind:
             self._carry_on(exits[self._fault], [self._location.statement])
-        for step in self._location.steps:
+        for nth, step in enumerate(self._location.steps):
             for self._fault in FaultKind:
                 self._carry_on(exits[self._fault], step.block[step.place + 1 :])
+            if may_change_request and _changes_request(self._location.call, self._location.steps[: nth + 1]):
+                self._reading.changes_request = True
             self._leave(step)
         self._add_repeats()
+        if any(Flow.NEXT in each or Flow.RETURN in each for each in exits.values()):
+            self._reading.noted_in |= _attributes_set_after(self._location)
         for fault in FaultKind:
             exits[fault] = {Flow.NEXT if isinstance(each, Flow) else each for each in exits[fault]}
 
@@ -144,11 +159,11 @@ class _Function:
         policies: dict[bool, LayerSettings | None] = {}
         for fault in () if self._in_attempt else again:
             if (caught := bool(self._caught[fault])) not in policies:
-                policies[caught] = loop_policy(loop, self._location, self._frame, caught=caught)
+                policies[caught] = loop_policy(loop, self._location, self._frame, self._reading.noted_in, caught=caught)
         self._in_attempt = False
         if policy := policies.get(True) or policies.get(False):
             policy.attempts = {fault: policy.limit or 1 for fault in again if policies[bool(self._caught[fault])]}
-            self._reading.policies.append(policy)
+            self._reading.add(policy)
         for self._fault in FaultKind:
             own = exits[self._fault]
             has_broken = Flow.BREAK in own
@@ -171,7 +186,7 @@ class _Function:
             )
             policy.jitter = None if given.get("countdown") is UNKNOWN else False
         policy.where, policy.attempts = where, dict.fromkeys(self._repeats, policy.limit or 1)
-        self._reading.policies.append(policy)
+        self._reading.add(policy)
 
     def _exits_of(self, block: list[ast.stmt], handling: Exit | None = None) -> set[Exit]:
         """The ways in which a block may end after a failure. `handling` is the error that its handler has caught."""
@@ -186,7 +201,10 @@ class _Function:
         if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             return {Flow.NEXT}
         if blocks := [block for _, block in blocks_of(statement)]:
+            is_branch = isinstance(statement, (ast.If, ast.Match, *LOOPS))
+            self._branches += is_branch
             exits = {each for block in blocks for each in self._exits_of(block, handling)}
+            self._branches -= is_branch
             always_runs = isinstance(statement, ast.With | ast.AsyncWith | ast.Try) or (
                 isinstance(statement, ast.If) and statement.orelse
             )
@@ -204,7 +222,7 @@ class _Function:
         if has_response and any(called_name(each) == "raise_for_status" for each in calls):
             return {self._reading.status_error}
         exits = {_JUMPS.get(type(statement), Flow.NEXT)}
-        if any(map(_is_helper, calls)) or isinstance(statement, ast.Assert):
+        if any(map(self._is_helper, calls)) or isinstance(statement, ast.Assert):
             exits.add(Exception)
         if has_response and any(called_name(each) in ("json", "loads") for each in calls):
             exits |= {ValueError, KeyError}  # The body of an error is not what the app expects.
@@ -220,12 +238,34 @@ class _Function:
             return True
         if name == "retry" and running_celery_task():
             return True
-        if handling is None:
+        if not (self._caught[self._fault] or self._branches):  # It would be called after a success too.
             return False
-        if name in _REQUEUES or name == "append":
+        if (helper := self._helper_code(call)) and self._calls_back(helper):
+            return True
+        if handling is None:
+            return ast.dump(call) == ast.dump(failed)
+        if (name in _REQUEUES or name == "append") and not re.search(_NOT_A_WORK_QUEUE, ast.unparse(call.func)):
             # Only what the function is working on counts, so that a queue or list of errors is not taken for a retry.
             return bool(names_in(call.args) & names_in([failed])) and (name != "append" or self._is_drained(receiver))
-        return isinstance(failed, ast.Call) and name == called_name(failed)
+        return isinstance(failed, ast.Call) and ast.dump(call.func) == ast.dump(failed.func)
+
+    def _helper_code(self, call: ast.AST) -> CodeType | None:
+        """The code that a call runs, if it is in the same package as this function or in no installed package."""
+        code = code_of(value_of(call.func, self._frame)) if isinstance(call, ast.Call) else None
+        is_installed = code and re.search(r"[/\\]lib[/\\]python|-packages[/\\]", code.co_filename, re.IGNORECASE)
+        return None if code and is_installed and code.co_filename != self._frame.f_code.co_filename else code
+
+    def _calls_back(self, helper: CodeType) -> bool:
+        """Whether a helper calls this function, or the function of the app's that has just failed."""
+        failed = self._helper_code(self._location.call)
+        return any(each and each.co_name in helper.co_names for each in (self._frame.f_code, failed))
+
+    def _is_helper(self, call: ast.Call) -> bool:
+        """Whether a call may be to a function of the app's that checks a result, and raises an error of its own."""
+        if isinstance(call.func, ast.Name):
+            return not hasattr(builtins, call.func.id) and call.func.id != "sleep"
+        receiver = getattr(getattr(call.func, "value", None), "id", "")
+        return receiver in ("self", "cls") or may_raise(self._helper_code(call))
 
     def _is_drained(self, name: str | None) -> bool:
         loops = [each.owner for each in self._location.steps if isinstance(each.owner, LOOPS)]
@@ -248,15 +288,37 @@ def _returns_errors(call: ast.AST) -> bool:
 
 
 def _repeats_its_test(location: Location) -> bool:
-    """Whether the call is in a test such as `while not send():`. A plain `while fetch():` stops at a failure."""
+    """Whether the call is in a test such as `while not send():`, or `any(send() for _ in tries)`.
+
+    A plain `while fetch():` stops at a failure.
+    """
+    match location.call:
+        case ast.Call(ast.Name("any"), [ast.GeneratorExp(test, [turns])]):
+            return names_in([turns.target]).isdisjoint(names_in([test]))
     loop = location.statement
     return isinstance(loop, ast.While) and not isinstance(
         loop.test, ast.NamedExpr | ast.Call | ast.Await | ast.Constant
     )
 
 
-def _is_helper(call: ast.Call) -> bool:
-    """Whether a call may be to a function of the app's that checks a result, and raises an error of its own."""
-    if isinstance(call.func, ast.Name):
-        return not hasattr(builtins, call.func.id) and call.func.id != "sleep"
-    return getattr(getattr(call.func, "value", None), "id", "") in ("self", "cls")
+def _changes_request(call: ast.AST, steps: tuple[BlockPosition, ...]) -> bool:
+    """Whether a call is given a new id or time, which is made in the call itself or earlier in these blocks."""
+    changing: set[str] = set()
+
+    def is_changing(node: ast.AST) -> bool:
+        return any(called_name(each) in _CHANGING_VALUES for each in nodes_in(node)) or bool(
+            changing & names_in([node])
+        )
+
+    for statement in (each for step in reversed(steps) for each in step.block[: step.place]):
+        if isinstance(statement, ast.Assign) and is_changing(statement.value):
+            changing |= names_in([statement], ast.Store) - {"self"}
+    keywords = [each.value for each in getattr(call, "keywords", ()) if each.arg not in _NOT_COMPARED]
+    return any(map(is_changing, (*getattr(call, "args", ()), *keywords)))
+
+
+def _attributes_set_after(location: Location) -> set[str]:
+    """The attributes that a function sets once its call has ended, such as `done` in `self.done = True`."""
+    nodes = (node for statement in location.steps[-1].block for node in nodes_in(statement))
+    stored = (each for each in nodes if isinstance(each, ast.Attribute) and isinstance(each.ctx, ast.Store))
+    return {each.attr for each in stored if start_of(each) >= start_of(location.statement)}

@@ -36,13 +36,16 @@ _NOTES_AN_ITEM = frozenset({"append", "add", "extend"})
 _TAKES_AN_ITEM = frozenset({"pop", "popleft", "remove"})
 
 
-def loop_policy(loop: _Loop, location: Location, frame: FrameType, *, caught: bool) -> LayerSettings | None:
+def loop_policy(
+    loop: _Loop, location: Location, frame: FrameType, noted_in: set[str], *, caught: bool
+) -> LayerSettings | None:
     """Read a loop that goes on after a failure, or return None if it is no retry loop.
 
     Args:
+        noted_in: The attributes in which the functions that the loop calls note how the request ended.
         caught: The failure is an error that this function catches. Otherwise it is a result, such as a response.
     """
-    shape = _LoopShape(loop, location)
+    shape = _LoopShape(loop, location, noted_in)
     if not shape.retries(caught=caught):
         return None
     limit = shape.limit(frame)
@@ -59,8 +62,8 @@ def loop_policy(loop: _Loop, location: Location, frame: FrameType, *, caught: bo
 class _LoopShape:
     """A loop around a running call."""
 
-    def __init__(self, loop: _Loop, location: Location) -> None:
-        self._loop, self._call, self._steps = loop, location.call, location.steps
+    def __init__(self, loop: _Loop, location: Location, noted_in: set[str]) -> None:
+        self._loop, self._call, self._steps, self._noted_in = loop, location.call, location.steps, noted_in
         self._nodes = [each for statement in loop.body for each in nodes_in(statement)]
         self._test = [loop.test] if isinstance(loop, ast.While) else []
         self.calls = [each for each in self._nodes if isinstance(each, ast.Call) and each is not self._call]
@@ -75,7 +78,7 @@ class _LoopShape:
         self._checks = [each for each in self._ifs if each in self._after and self._is_about_outcome(_test_of(each))]
 
     def retries(self, *, caught: bool) -> bool:
-        if self._outcome & names_in(self._test):
+        if self._outcome & names_in(self._test) or any(map(self._reads_note, self._test)):
             return True
         inner = [each for each in self._nodes if isinstance(each, LOOPS)]
         ways_out = [
@@ -97,10 +100,16 @@ class _LoopShape:
         turns: Any = loop.iter
         turns = turns.args[0] if called_name(turns) == "enumerate" else turns
         if called_name(turns) == "count":
-            return self._no_limit()
+            first = number_in(turns.args[0], frame) if turns.args else 0
+            return (
+                len(turns.args) < 2 and not turns.keywords and self._gives_up_after(first, frame)
+            ) or self._no_limit()
         if called_name(turns) == "range":
             bounds = [value_of(each, frame) for each in turns.args]
-            return len(range(*bounds)) if all(type(each) is int for each in bounds) else None
+            if not all(type(each) is int for each in bounds):
+                return None
+            numbers = range(*bounds)
+            return min(len(numbers), (numbers.step == 1 and self._gives_up_after(numbers.start, frame)) or UNBOUNDED)
         return len(items) if type(items := value_of(turns, frame)) in (tuple, list, range) else None
 
     def varies_request(self) -> bool:
@@ -163,7 +172,17 @@ class _LoopShape:
         return names
 
     def _is_about_outcome(self, test: ast.expr) -> bool:
-        return self._call in nodes_in(test) or bool(self._outcome & names_in([test]))
+        # A thread has no result, so any variable may show how it ended.
+        joins_thread = called_name(self._call) == "join" and not getattr(self._call, "args", ())
+        return (
+            joins_thread
+            or self._call in nodes_in(test)
+            or self._reads_note(test)
+            or bool(self._outcome & names_in([test]))
+        )
+
+    def _reads_note(self, test: ast.expr) -> bool:
+        return any(isinstance(each, ast.Attribute) and each.attr in self._noted_in for each in nodes_in(test))
 
     def _advances_only_on_success(self) -> bool:
         """Whether a `while` loop stays at the same item after a failure."""
@@ -200,15 +219,35 @@ class _LoopShape:
     def _counters(self) -> set[str]:
         return names_in((each for each in self._nodes if isinstance(each, ast.AugAssign)), ast.Store)
 
+    def _gives_up_after(self, first: float | None, frame: FrameType) -> float | None:
+        """Read a `for` loop that counts up from `first`, and whose handler has `if attempt >= LIMIT: raise`."""
+        for test in self._giving_up_tests():
+            match test:
+                case ast.Compare(ast.Name(name), [operator], [bound]) if name == getattr(self._loop.target, "id", ""):  # type: ignore[union-attr]
+                    extra, last = _GIVES_UP.get(type(operator)), number_in(bound, frame)
+                    if extra is not None and first is not None and last is not None and last >= first:
+                        return last - first + extra + 1
+        return None
+
+    def _giving_up_tests(self) -> list[ast.expr]:
+        """The tests that can end the loop, and that every failure passes through."""
+        handler = self._handlers[0].body if len(self._handlers) == 1 and not self._checks_result() else []
+        tests = []
+        for statement in handler:
+            if any(isinstance(each, ast.Continue) for each in nodes_in(statement)):
+                break
+            if isinstance(statement, ast.If) and isinstance(statement.body[-1], _WAYS_OUT):
+                tests.append(statement.test)
+        return tests
+
     def _counted_limit(self, loop: ast.While, frame: FrameType) -> float | None:
         """Read a counter that starts at a constant, and that one `tries += 1` raises for every failure.
 
         It is tested as `while tries < LIMIT:`, or in the handler as `if tries >= LIMIT: raise`.
         """
-        test, only_handler = loop.test, self._handlers[0].body if len(self._handlers) == 1 else []
+        test = loop.test
         parts = test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else [test]
-        exits = [each for each in only_handler if isinstance(each, ast.If) and isinstance(each.body[-1], _WAYS_OUT)]
-        for part in (*parts, *(each.test for each in exits if not self._checks_result())):
+        for part in (*parts, *self._giving_up_tests()):
             match part:
                 case ast.Compare(ast.Name(name), [operator], [bound]):
                     extra = (_GOES_ON if part in parts else _GIVES_UP).get(type(operator))

@@ -8,10 +8,22 @@ import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum
-from types import FrameType
+from types import CodeType, FrameType
 
+from stormwatch.agent.layers.source import may_raise
 from stormwatch.core.keys import clean_name
-from stormwatch.core.retry_layers import MAX_LAYERS, UNBOUNDED, CallSite, FaultKind, Layer, Precision, limit_of
+from stormwatch.core.retry_layers import (
+    MAX_LAYERS,
+    NOT_SEEN_BY_LIMITS,
+    UNBOUNDED,
+    CallSite,
+    FaultKind,
+    Layer,
+    Precision,
+    SwitchObstacle,
+    limit_of,
+)
+from stormwatch.guard.decision.decide import REFUSE_FOR
 
 STATUS_FAULTS = (FaultKind.SERVER_ERROR, FaultKind.RATE_LIMIT)
 _STEPS = 64  # Attempts within a time limit are counted one by one up to here, and then estimated.
@@ -45,6 +57,9 @@ class LayerSettings:
     wait: Callable[[int], float] | None = None  # How briefly it may wait after the nth attempt.
     jitter: Maybe = None
     adds: bool = False
+    obstacle: SwitchObstacle | None = None
+    declares: bool = False  # Whether it tells the guard of each retry, so that the guard need not recognise one.
+    budget: bool = False
     precision: Precision = Precision.EXACT
     attempts: dict[FaultKind, float] = field(default_factory=dict)  # A fault that it does not retry is left out.
 
@@ -60,7 +75,10 @@ class StackReading:
         self.exits: dict[FaultKind, set[Exit]] = {fault: {Exception, Flow.NEXT} for fault in FaultKind}
         self.policies: list[LayerSettings] = []
         self.timeout: float | None = None
-        self.budget = False
+        self.covers_outer_layers = False  # Whether `stormwatch.retry` is in use, whose budget they draw on too.
+        self.changes_request = False  # Whether the code so far puts a new id or time in the request each time it runs.
+        self.has_read_function = False  # Only the innermost function is known to give its arguments to the request.
+        self.noted_in: set[str] = set()  # The attributes in which the functions so far note how the request ended.
         self.status_error: Exit = Exception  # What `raise_for_status` raises.
         self.caller = ""  # The app's function that was read last.
         self.deployment_retries: object = None  # What LiteLLM's deployment asks of the router around it.
@@ -74,6 +92,22 @@ class StackReading:
         self.exits |= {FaultKind.TIMEOUT: set(on_timeout), FaultKind.CONNECTION: set(on_connection)}
         if timeout is None:
             self.exits[FaultKind.TIMEOUT].clear()
+
+    def add(self, policy: LayerSettings) -> None:
+        if not policy.declares:
+            if self.changes_request:
+                policy.obstacle = SwitchObstacle.CHANGING_REQUEST
+            elif policy.wait and policy.wait(1) + policy.wait(2) >= REFUSE_FOR:  # Half of its retries go out, or more.
+                policy.obstacle = SwitchObstacle.LONG_WAITS
+        policy.budget |= self.covers_outer_layers and is_seen_by_limits(policy)
+        self.policies.append(policy)
+
+    def show_response_to(self, code: CodeType | None) -> None:
+        """Note that a hook or a lambda gets the response. Only the names that its code uses are known."""
+        if code and may_raise(code):
+            error = self.status_error if "raise_for_status" in (code.co_name, *code.co_names) else Exception
+            for fault in STATUS_FAULTS:
+                self.exits[fault] |= {error} if Flow.NEXT in self.exits[fault] else set()
 
     def retry_all(self, policy: LayerSettings) -> None:
         self.retry(policy, lambda error: True, on_return=True)
@@ -96,7 +130,7 @@ class StackReading:
                 if gives_up_with:
                     self.exits[fault] = {each for each in exits if not answers[each]} | {gives_up_with}
         policy.note_doubt(any_of(answers_of_faults))
-        self.policies.append(policy)
+        self.add(policy)
 
     def unreadable(self, library: str, where: str = "") -> None:
         self.retry_all(LayerSettings(library, None, where))
@@ -122,7 +156,14 @@ class StackReading:
         layers = [_layer(policy, durations) for policy in self.policies]
         if len(layers) > MAX_LAYERS:
             layers[MAX_LAYERS - 1] = layers[MAX_LAYERS - 1]._replace(precision=Precision.AT_LEAST)
-        return CallSite(tuple(reversed(layers[:MAX_LAYERS])), where, self.timeout, self.budget)
+        retrying = [each for each in self.policies if each.attempts and each.limit != 1]
+        budget = bool(retrying) and all(each.budget for each in retrying)
+        return CallSite(tuple(reversed(layers[:MAX_LAYERS])), where, self.timeout, budget)
+
+
+def is_seen_by_limits(policy: LayerSettings) -> bool:
+    """Whether a layer's retries draw on stormwatch's budget."""
+    return not policy.obstacle and policy.library not in NOT_SEEN_BY_LIMITS
 
 
 def _layer(policy: LayerSettings, durations: dict[FaultKind, float]) -> Layer:
@@ -137,7 +178,9 @@ def _layer(policy: LayerSettings, durations: dict[FaultKind, float]) -> Layer:
         precision, seconds = Precision.ABOUT, round(policy.seconds, 1)
     if policy.attempts and (policy.limit is None or (seconds and policy.wait is None)):
         precision, attempts = Precision.AT_LEAST, [1] * len(FaultKind)
-    return Layer(policy.library, tuple(attempts), policy.where, precision, policy.jitter, seconds, policy.adds)
+    return Layer(
+        policy.library, tuple(attempts), policy.where, precision, policy.jitter, seconds, policy.adds, policy.obstacle
+    )
 
 
 def _within_time(policy: LayerSettings, limit: float, duration: float) -> tuple[float, float]:

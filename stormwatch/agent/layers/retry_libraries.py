@@ -8,7 +8,7 @@ from typing import Any
 
 from stormwatch.agent.layers.clients import raise_as_sdk
 from stormwatch.agent.layers.reading import Flow, LayerSettings, Maybe, StackReading, catches, errors_of, short_wait
-from stormwatch.core.retry_layers import UNBOUNDED
+from stormwatch.core.retry_layers import UNBOUNDED, FaultKind, SwitchObstacle
 
 # LangGraph's default policy takes these for bugs, and does not retry them.
 _BUGS = (ValueError, TypeError, ArithmeticError, ImportError, LookupError, NameError, RuntimeError, OSError)
@@ -51,6 +51,10 @@ def langgraph(frame: FrameType, reading: StackReading) -> None:
     if seconds := getattr(known.get("resolved_timeout"), "run_timeout_secs", None):
         reading.deadline(seconds)
         reading.may_raise(Exception)
+    if Flow.NEXT in reading.exits[FaultKind.CONNECTION] and _has_conditional_edge(known["task"]):
+        # The node catches its errors, so the graph may send the call round again.
+        reading.retry(LayerSettings("LangGraph edge", None, reading.caller), lambda error: False, on_return=True)
+        reading.policies[-1].obstacle = SwitchObstacle.LIBRARY_LOOP
     given: Any = known["retry_policy"] or ()
     if not (policies := [given] if hasattr(given, "max_attempts") else given):
         return
@@ -65,7 +69,11 @@ def langgraph(frame: FrameType, reading: StackReading) -> None:
                     merged.note_doubt(answer)
                 if answer:
                     break
-    reading.policies.append(merged)
+    reading.add(merged)
+
+
+def _has_conditional_edge(task: Any) -> bool:
+    return any(getattr(getattr(each, "func", None), "__name__", "") == "_route" for each in task.writers)
 
 
 def _langgraph_retries(retry_on: Any, error: type[BaseException]) -> Maybe:
@@ -87,7 +95,7 @@ def celery_autoretry(frame: FrameType, reading: StackReading) -> None:
 
 def celery_policy(task: Any, max_retries: int | None, where: str) -> LayerSettings:
     retries = task.max_retries if max_retries is None else max_retries
-    return LayerSettings("Celery", UNBOUNDED if retries is None else retries + 1, where)
+    return LayerSettings("Celery", UNBOUNDED if retries is None else retries + 1, where, declares=True)
 
 
 def running_celery_task() -> Any:
@@ -129,16 +137,20 @@ def litellm_router(frame: FrameType, reading: StackReading) -> None:
 def stormwatch_retry(frame: FrameType, reading: StackReading) -> None:
     """The decorator stops every layer inside it from retrying."""
     settings = frame.f_locals["run"]._settings
-    reading.policies, reading.budget = [], True
-    policy = LayerSettings(
-        "stormwatch.retry", settings.attempts, reading.caller, wait=lambda nth: settings.wait_initial, jitter=True
-    )
+    reading.policies, reading.covers_outer_layers = [], True
+    policy = LayerSettings("stormwatch.retry", settings.attempts, reading.caller, jitter=True, declares=True)
+    policy.wait = lambda nth: settings.wait_initial
     reading.retry_all(policy)
 
 
 def wait_for(frame: FrameType, reading: StackReading) -> None:
     if (seconds := frame.f_locals["timeout"]) is not None:
         reading.deadline(seconds)
+
+
+def thread_join(frame: FrameType, reading: StackReading) -> None:
+    """A thread's error stays in that thread, and whoever joins it carries on."""
+    reading.exits = {fault: {Flow.NEXT} if exits else set() for fault, exits in reading.exits.items()}
 
 
 def future_result(frame: FrameType, reading: StackReading) -> None:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import islice
-from types import CodeType, FrameType, MemberDescriptorType
+from types import CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any, NamedTuple
 
 UNKNOWN: Any = object()
@@ -40,6 +40,16 @@ class Location(NamedTuple):
 
 def has_loop(code: CodeType) -> bool:
     return not _JUMPS_BACK.isdisjoint(code.co_code[::2])
+
+
+def may_raise(code: CodeType | None) -> bool:
+    return bool(code and ("raise_for_status" in code.co_names or dis.opmap["RAISE_VARARGS"] in code.co_code[::2]))
+
+
+def code_of(function: Any) -> CodeType | None:
+    """The code of a plain function or a method, or None for anything else."""
+    function = function.__func__ if type(function) in (MethodType, staticmethod, classmethod) else function
+    return function.__code__ if type(function) is FunctionType else None
 
 
 def locate(frame: FrameType) -> Location | None:

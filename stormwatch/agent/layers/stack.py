@@ -9,10 +9,12 @@ from typing import NamedTuple
 
 from stormwatch.agent.layers import clients, retry_libraries, tenacity
 from stormwatch.agent.layers.functions import read_function
-from stormwatch.agent.layers.reading import StackReading, function_name
+from stormwatch.agent.layers.inbound import called_as
+from stormwatch.agent.layers.reading import StackReading, function_name, is_seen_by_limits
+from stormwatch.agent.tracing.process_guard import process_guard
 from stormwatch.core.keys import Edge
-from stormwatch.core.retry_layers import HAND_WRITTEN, CallSite, Precision
-from stormwatch.guard.runtime.call_stack import waiting_frames
+from stormwatch.core.retry_layers import HAND_WRITTEN, CallSite, Precision, SwitchObstacle
+from stormwatch.guard.runtime.call_stack import FrameRole, waiting_frames
 from stormwatch.guard.runtime.failure_cache import running_loops
 from stormwatch.guard.runtime.limit_registry import limit_registry
 
@@ -43,6 +45,7 @@ _READERS = (
     _Reader(r"stormwatch\.agent\.api\.retry:_attempts(_async)?", "stormwatch.retry", retry_libraries.stormwatch_retry),
     _Reader(r"asyncio\.tasks:wait_for", "asyncio", retry_libraries.wait_for),
     _Reader(r"concurrent\.futures\._base:result", "futures", retry_libraries.future_result),
+    _Reader(r"threading:join", "threading", retry_libraries.thread_join),
 )
 _HTTP_CLIENTS = frozenset({"httpx", "urllib3", "aiohttp", "botocore"})
 # The other frames of these packages pass a failure on as it is, or the readers above speak for them.
@@ -55,7 +58,11 @@ _PASSED_OVER = (
 def read_call_site(edge: Edge, innermost: FrameType) -> tuple[CallSite, int]:
     """Read the layers around a request. Also return how far out the app's own code begins, or 0 if it was not found."""
     reading, where, depth = StackReading(), "", 0
-    for nth, (frame, is_app) in enumerate(waiting_frames(innermost)):
+    frames = list(waiting_frames(innermost))
+    for nth, (frame, role) in enumerate(frames):
+        if role is FrameRole.SERVER:
+            break
+        is_app, inner_layers = role is FrameRole.APP, len(reading.policies)
         reader = _reader_of(str(frame.f_globals.get("__name__")), frame.f_code.co_name, is_app)
         if reader is None or (reader.once and reader.library in reading.clients):
             continue
@@ -69,13 +76,19 @@ def read_call_site(edge: Edge, innermost: FrameType) -> tuple[CallSite, int]:
             reader.read(frame, reading)
         except Exception:  # This version of the library keeps its settings elsewhere.
             reading.unreadable(reader.library, reading.caller if reader.library == HAND_WRITTEN else "")
+        for policy in reading.policies[inner_layers:]:
+            if policy.library == HAND_WRITTEN and role is FrameRole.OTHER:
+                policy.obstacle = SwitchObstacle.LIBRARY_LOOP
     _read_loops_out_of_sight(reading)
     if _HTTP_CLIENTS.isdisjoint(reading.clients):  # gRPC keeps its retry policy in C, where it cannot be read.
         reading.unreadable("client")
         reading.policies.insert(0, reading.policies.pop())
     own_limits = limit_registry.own_limits(edge)
-    reading.budget |= own_limits is not None and own_limits.budget is not None
-    return reading.call_site(where), depth
+    if own_limits and own_limits.budget is not None and process_guard.current().limits.enforce:
+        for policy in reading.policies:
+            policy.budget |= is_seen_by_limits(policy)
+    host = called_as(frame for frame, role in frames if role is FrameRole.SERVER)
+    return reading.call_site(where)._replace(hosts=(host,) if host else ()), depth
 
 
 def _read_loops_out_of_sight(reading: StackReading) -> None:

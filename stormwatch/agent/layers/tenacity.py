@@ -47,6 +47,8 @@ def read_retrying(retrying: Any, reading: StackReading, *, sees_results: bool) -
     if not getattr(retrying, "enabled", True):
         return
     policy = LayerSettings("tenacity", where=reading.caller)
+    if reading.caller.startswith("langchain_core.runnables.retry."):
+        policy.library, policy.where = "LangChain with_retry", ""
     _limit(retrying.stop, policy)
     if type(of_stamina := getattr(retrying.wait, "__self__", None)).__module__ == "stamina._core":
         first, base, longest = of_stamina._wait_initial, of_stamina._wait_exp_base, of_stamina._wait_max  # type: ignore[union-attr]

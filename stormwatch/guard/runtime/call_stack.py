@@ -48,7 +48,7 @@ _SUSPENDED = {
 }
 
 
-class _Role(Enum):
+class FrameRole(Enum):
     """Whose code a frame runs."""
 
     APP = "app"
@@ -149,25 +149,24 @@ def call_stack(*, for_outcome: bool = False) -> CallStack:
             links.append(step)
             continue
         role = _role(_module(step), step.f_code.co_name, step.f_code.co_filename)
-        if role is _Role.SERVER:
+        if role is FrameRole.SERVER:
             return CallStack(found, served=True)
-        if role is not _Role.OTHER:
+        if role is not FrameRole.OTHER:
             through = frozenset(map(ref, [*links, _running(called)] if called else links))
-            found.append(WaitingFunction(ref(_running(step)), through, step.f_lasti, role is _Role.APP and not met_app))
-        if role is _Role.APP:
+            found.append(
+                WaitingFunction(ref(_running(step)), through, step.f_lasti, role is FrameRole.APP and not met_app)
+            )
+        if role is FrameRole.APP:
             links, met_app = [], True
         called = step
     return CallStack(found)
 
 
-def waiting_frames(frame: FrameType) -> Iterator[tuple[FrameType, bool]]:
-    """Yield this frame and all that wait for it, as far as a server's. Each comes with whether it is the app's own."""
+def waiting_frames(frame: FrameType) -> Iterator[tuple[FrameType, FrameRole]]:
+    """Yield this frame and all that wait for it, each with whose code it runs."""
     for step in _outward(frame, current_task(), for_outcome=True, remember=False):
         if isinstance(step, FrameType):
-            role = _role(_module(step), step.f_code.co_name, step.f_code.co_filename)
-            if role is _Role.SERVER:
-                return
-            yield step, role is _Role.APP
+            yield step, _role(_module(step), step.f_code.co_name, step.f_code.co_filename)
 
 
 def _module(frame: FrameType) -> str:
@@ -175,16 +174,16 @@ def _module(frame: FrameType) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _role(module: str, function: str, filename: str) -> _Role:
+def _role(module: str, function: str, filename: str) -> FrameRole:
     name, package = f"{module}.{function}", module.partition(".")[0]
     if package == "stormwatch":
-        return _Role.OTHER
+        return FrameRole.OTHER
     if re.match(_SERVERS, name):
-        return _Role.SERVER
+        return FrameRole.SERVER
     installed = filename.startswith(_STANDARD_LIBRARY) or "site-packages" in filename or "dist-packages" in filename
     if package == _app_package or not installed:
-        return _Role.APP
-    return _Role.RETRY_LIBRARY if re.search(_RETRIES, name) else _Role.OTHER
+        return FrameRole.APP
+    return FrameRole.RETRY_LIBRARY if re.search(_RETRIES, name) else FrameRole.OTHER
 
 
 def _running(frame: FrameType) -> RunningFunction:
@@ -192,7 +191,7 @@ def _running(frame: FrameType) -> RunningFunction:
     if known is None:
         code = frame.f_code
         role = _role(_module(frame), code.co_name, code.co_filename)
-        known = RunningFunction(code, is_retry_library=role is _Role.RETRY_LIBRARY)
+        known = RunningFunction(code, is_retry_library=role is FrameRole.RETRY_LIBRARY)
         if frame.f_trace is None and sys.gettrace() is None:
             frame.f_trace = known
         else:

@@ -3,9 +3,17 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stormwatch.core.retry_layers import HAND_WRITTEN, UNBOUNDED, CallSite, Layer, Precision
+from stormwatch.core.retry_layers import (
+    HAND_WRITTEN,
+    NOT_SEEN_BY_LIMITS,
+    UNBOUNDED,
+    CallSite,
+    Layer,
+    Precision,
+    SwitchObstacle,
+)
 from stormwatch.hub.risks.call_sites import UNREAD_APP
-from stormwatch.hub.risks.worst_case import Chain, EdgeWorstCase, attempts_of
+from stormwatch.hub.risks.worst_case import Chain, EdgeWorstCase, attempts_of, unbudgeted
 
 USUAL_ATTEMPTS = 3
 LONG_TIMEOUT = 600  # The LLM SDKs wait this long by default, which is as good as no timeout.
@@ -29,7 +37,12 @@ _SETTINGS = {
     "backoff": _Settings("`max_tries=1`", "`max_tries=3`", "`jitter=backoff.full_jitter`"),
     "urllib3 Retry": _Settings("`total=0`", "`total=2`", "`backoff_factor=0.5, backoff_jitter=0.5`"),
     "httpx transport": _Settings("`retries=0`", "`retries=2`"),
-    "botocore": _Settings('`retries={"total_max_attempts": 1}`', '`retries={"mode": "standard"}`'),
+    "botocore": _Settings(
+        '`retries={"total_max_attempts": 1}`', '`retries={"mode": "standard", "total_max_attempts": 3}`'
+    ),
+    "LangChain with_retry": _Settings(
+        "`stop_after_attempt=1`", "`stop_after_attempt=3`", "`wait_exponential_jitter=True`"
+    ),
     "LangGraph RetryPolicy": _Settings("`max_attempts=1`", "`max_attempts=3`", "`jitter=True`"),
     "Celery": _Settings("`max_retries=0`", "`max_retries=2`", "`autoretry_for` with `retry_backoff=True`"),
     "LiteLLM": _LITELLM,
@@ -54,16 +67,16 @@ def missing(sites: Sequence[CallSite]) -> list[str]:
 
 def fix(chain: Chain, sites: Sequence[CallSite]) -> str:
     """The one change to make, given the chain that ends at an edge and all that edge's call sites. It may be empty."""
-    retrying = [(hop, layer) for hop in chain for layer in hop.site.layers if layer.under(hop.fault) > 1]
-    for hop, layer in retrying:
+    retrying = [(hop, layer) for hop in unbudgeted(chain) for layer in hop.site.layers if layer.under(hop.fault) > 1]
+    for hop, layer in [(each, layer) for each in chain for layer in each.site.layers]:
         if layer.under(hop.fault) == UNBOUNDED:
             return f"Limit {_name(chain, hop, layer)} to 3 attempts{_how(layer, 'three')}."
     unreadable = [
         (chain[-1], layer) for site in sites for layer in site.layers if layer.precision is Precision.AT_LEAST
     ]
     for hop, layer in unreadable:
-        if layer.library == HAND_WRITTEN:
-            return f"Replace {_name(chain, hop, layer)} with `stormwatch.retry`, which turns off the layers inside it."
+        if _is_own_loop(layer):
+            return _replace(chain, hop, layer)
     if len(retrying) > 1:
         # Of two changes that help alike, the outer layer goes, because the inner one repeats less work.
         left, hop, layer = min(((_without(chain, *each), *each) for each in retrying), key=lambda each: each[0])
@@ -95,9 +108,26 @@ def _fill_gap(chain: Chain, sites: Sequence[CallSite]) -> str:
     for layer in (layer for site in sites for layer in _without_jitter(site)):
         if layer.library == HAND_WRITTEN or _how(layer, "jitter"):
             return f"Add jitter to the waits of {_name(chain, hop, layer)}{_how(layer, 'jitter')}."
-    if "budget" in gaps and not all(layer.library in _GATEWAYS for layer in hop.site.layers):
-        return f"Give the retries a budget with `stormwatch.limit(target={hop.edge.target!r})`."
-    return ""
+    layers = [layer for site in sites if not site.budget for layer in site.layers if _retries(layer)]
+    if all(layer.library in _GATEWAYS for layer in layers):
+        return ""
+    for layer in layers:
+        if layer.obstacle or layer.library in NOT_SEEN_BY_LIMITS:
+            return _replace(chain, hop, layer)
+    return f"Give the retries a budget with `stormwatch.limit(target={hop.edge.target!r})`."
+
+
+def _is_own_loop(layer: Layer) -> bool:
+    return layer.library == HAND_WRITTEN and layer.obstacle is not SwitchObstacle.LIBRARY_LOOP
+
+
+def _replace(chain: Chain, hop: EdgeWorstCase, layer: Layer) -> str:
+    name = _name(chain, hop, layer)
+    return f"Replace {name} with `stormwatch.retry`, which has a budget and turns off the layers inside it."
+
+
+def may_retry(layer: Layer) -> bool:
+    return _retries(layer) or layer.precision is Precision.AT_LEAST
 
 
 def _retries(layer: Layer) -> bool:
@@ -105,11 +135,7 @@ def _retries(layer: Layer) -> bool:
 
 
 def _without_jitter(site: CallSite) -> list[Layer]:
-    return [
-        layer
-        for layer in site.layers
-        if layer.jitter is False and (_retries(layer) or layer.precision is Precision.AT_LEAST)
-    ]
+    return [layer for layer in site.layers if layer.jitter is False and may_retry(layer)]
 
 
 def _without(chain: Chain, hop: EdgeWorstCase, layer: Layer) -> float:
@@ -122,7 +148,7 @@ def _without(chain: Chain, hop: EdgeWorstCase, layer: Layer) -> float:
 
 
 def _name(chain: Chain, hop: EdgeWorstCase, layer: Layer) -> str:
-    is_named = layer.library[0].isupper() and not layer.library.endswith(("SDK", "Policy", "Router"))
+    is_named = layer.library[0].isupper() and not layer.library.endswith(("SDK", "Policy", "Router", "edge"))
     name = (
         layer.library
         if is_named or layer.library in ("tenacity", "stamina", "backoff", "botocore")

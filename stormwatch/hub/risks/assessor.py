@@ -6,14 +6,15 @@ from collections.abc import Callable, Mapping
 from stormwatch.core import sums
 from stormwatch.core.bounded import BoundedDict
 from stormwatch.core.counts import CounterSet, Row, Source
-from stormwatch.core.keys import Edge
+from stormwatch.core.keys import Edge, Service
 from stormwatch.core.policy import Level, Scope
 from stormwatch.core.retry_layers import UNBOUNDED, CallSite, FaultKind, Precision
 from stormwatch.core.storms import DRILL_SITE
 from stormwatch.core.wire import Delivery
+from stormwatch.detect.diagnosis.service_resolver import ServiceResolver
 from stormwatch.detect.report import Document
 from stormwatch.hub.ingest.senders import SenderRegistry
-from stormwatch.hub.risks.call_sites import UNREAD_APP, SidecarFinder, current_call_sites, decoded, through
+from stormwatch.hub.risks.call_sites import UNREAD_APP, SidecarFinder, current_call_sites, decoded, hosts_of, through
 from stormwatch.hub.risks.report import LEVELS, risk_report
 from stormwatch.hub.risks.worst_case import PASSED_UP, Chain, attempts_of, caller_chains, hop_of
 from stormwatch.hub.state.monitor import MAX_NAMES, Monitor
@@ -60,12 +61,12 @@ class RiskAssessor:
         return self._kept[1]
 
     def _assess(self, now: float) -> list[Document]:
-        senders, resolver = self._senders.all(), self._monitor.resolver()
+        senders = self._senders.all()
         of_apps = current_call_sites((each for each in senders if each.sender.kind != "gateway"), now)
         of_gateways = current_call_sites(
             (each for each in senders if each.sender.kind == "gateway" and each.is_here(now)), now
         )
-        totals = self._totals(int(now))
+        totals, resolver = self._totals(int(now)), self._resolver(hosts_of(of_apps))
         for status in (each for each in senders if each.is_here(now)):
             source = Source.COUNTERS if status.sender.kind == "gateway" else Source.AGENT
             totals |= {
@@ -95,6 +96,14 @@ class RiskAssessor:
             risks,
             key=lambda each: (LEVELS.index(each["level"]), -(each["worst_case"] or UNBOUNDED), -len(each["missing"])),
         )
+
+    def _resolver(self, read: Mapping[Service, set[str]]) -> ServiceResolver:
+        """Join targets to services by the host names that agents have read, as well as by those in spans."""
+        with self._monitor.lock:
+            totals = self._monitor.totals
+            hosts = {edge.owner: set[str]() for edge in totals.edges}
+            hosts |= {owner: set(each.hosts) for owner, each in totals.services.items()}
+        return ServiceResolver(hosts | {owner: each | hosts.get(owner, set()) for owner, each in read.items()})
 
     def _totals(self, now: int) -> dict[Edge, Row]:
         """What each edge has counted since the hub started, or since its settings were changed."""

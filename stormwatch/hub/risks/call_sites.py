@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
-from stormwatch.core.keys import Edge
+from stormwatch.core.keys import Edge, Service
 from stormwatch.core.policy import ANY
 from stormwatch.core.retry_layers import CallSite, FaultKind, Layer, Precision, read_layers
 from stormwatch.detect.diagnosis.service_resolver import ServiceResolver
@@ -39,6 +39,14 @@ def current_call_sites(senders: Iterable[SenderStatus], now: float) -> CallSites
     return earlier | connected
 
 
+def hosts_of(call_sites: CallSites) -> dict[Service, set[str]]:
+    """The names by which each service's callers have reached it, as its agents read them."""
+    hosts: defaultdict[Service, set[str]] = defaultdict(set)
+    for edge, sites in call_sites.items():
+        hosts[edge.owner].update(host for site in sites for host in site.hosts)
+    return hosts
+
+
 class SidecarFinder:
     """Finds the gateway through which a service's own requests to a target pass: its sidecar, or a mesh."""
 
@@ -69,4 +77,5 @@ def through(app: CallSite, gateway: CallSite) -> CallSite:
 
     timeouts = [each for each in (app.timeout, gateway.timeout) if each is not None]
     layers = (*map(as_seen_through_gateway, app.layers), *gateway.layers)
-    return CallSite(layers, app.where, min(timeouts, default=None), app.budget)
+    budget = (app.budget or gateway.budget) and app.is_within_budget and gateway.is_within_budget
+    return CallSite(layers, app.where, min(timeouts, default=None), budget, app.hosts)

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from stormwatch.core.keys import describe
-from stormwatch.core.retry_layers import HAND_WRITTEN, UNBOUNDED, CallSite, FaultKind, Layer, Precision
+from stormwatch.core.retry_layers import HAND_WRITTEN, UNBOUNDED, CallSite, FaultKind, Layer, Precision, SwitchObstacle
 from stormwatch.detect.report import Document
 from stormwatch.hub.risks import advice
 from stormwatch.hub.risks.call_sites import UNREAD_APP
-from stormwatch.hub.risks.worst_case import Chain, EdgeWorstCase, Origin, attempts_of, precision_of
+from stormwatch.hub.risks.worst_case import Chain, EdgeWorstCase, Origin, attempts_of, precision_of, unbudgeted
 from stormwatch.hub.switches.coverage import EdgeCoverage
 
 LEVELS = ("high", "medium", "unknown", "low")
@@ -26,6 +26,12 @@ _FAULTS = {
     FaultKind.TIMEOUT: "timeouts",
     FaultKind.CONNECTION: "failed connections",
 }
+_REMEDY = "Number its attempts in the header x-retry-count, or retry with `stormwatch.retry`."
+_OBSTACLES = {
+    SwitchObstacle.CHANGING_REQUEST: f"puts a new id or time in each attempt, so it looks like a new call. {_REMEDY}",
+    SwitchObstacle.LONG_WAITS: f"waits so long that its retries look like polling, and go out. {_REMEDY}",
+    SwitchObstacle.LIBRARY_LOOP: "is run by a library, so its retries are stopped only inside a traced request or job.",
+}
 
 
 def risk_report(chain: Chain, sites: Sequence[CallSite], coverage: EdgeCoverage, worse: Chain) -> Document:
@@ -34,7 +40,7 @@ def risk_report(chain: Chain, sites: Sequence[CallSite], coverage: EdgeCoverage,
     timeout = max((site.timeout for site in sites if site.timeout is not None), default=None)
     gaps = advice.missing(sites)
     return hop.edge._asdict() | {
-        "level": _level(attempts, precision),
+        "level": _level(attempts_of(unbudgeted(chain)), precision),
         "worst_case": _whole(attempts),
         "unbounded": attempts == UNBOUNDED,
         "precision": precision,
@@ -128,6 +134,8 @@ def _notes(chain: Chain, sites: Sequence[CallSite], worse: Chain) -> list[str]:
         notes.append(f"The layers that could be read allow only {hop.configured:,.0f}: {_terms(replace(hop, seen=1))}.")
     elif hop.seen > 1 and hop.origin != "seen":
         notes.append(f"One call has been seen to make {hop.seen:,} attempts in a failure.")
+    for each in (each for each in chain if each.is_held_down and each.configured > advice.USUAL_ATTEMPTS):
+        notes.append(f"A budget limits the retries of {each.edge.service}, so few calls can make this many attempts.")
     if hop.configured > hop.site.under(FaultKind.SERVER_ERROR):
         on_errors = _figure(hop.site.under(FaultKind.SERVER_ERROR), Precision.EXACT)
         notes.append(
@@ -139,9 +147,11 @@ def _notes(chain: Chain, sites: Sequence[CallSite], worse: Chain) -> list[str]:
                 f"Only a time limit of {layer.seconds or 0:g} s stops {_name(layer)}, so this figure is an estimate."
             )
         elif layer.precision is Precision.AT_MOST:
-            notes.append(f"What {_name(layer)} retries cannot be read in full, so the worst is assumed.")
+            notes.append(
+                f"It is unclear which failures {_name(layer)} retries, so the figure assumes that it retries all."
+            )
         elif layer.precision is Precision.EXACT and layer.where and layer.under(hop.fault) == 1:
-            notes.append(f"With {_FAULTS[hop.fault]}, {_name(layer)} makes no retries, so it is left out.")
+            notes.append(f"The figure leaves out {_name(layer)}, which makes no retries after {_FAULTS[hop.fault]}.")
     unreadable = (layer for site in sites for layer in site.layers if layer.precision is Precision.AT_LEAST)
     for layer in unreadable:
         is_app = layer.library == UNREAD_APP.layers[0].library
@@ -156,7 +166,11 @@ def _notes(chain: Chain, sites: Sequence[CallSite], worse: Chain) -> list[str]:
 
 
 def _name(layer: Layer) -> str:
-    name = f"the {layer.library}" if layer.library in (HAND_WRITTEN, "client", "httpx transport") else layer.library
+    name = (
+        f"the {layer.library}"
+        if layer.library in (HAND_WRITTEN, "client", "httpx transport", "LangGraph edge")
+        else layer.library
+    )
     return f"{name} in {layer.where}" if layer.where else name
 
 
@@ -169,6 +183,11 @@ def _reach(coverage: EdgeCoverage, sites: Sequence[CallSite]) -> Document:
     """Whether the switch `no-retries` would stop the edge's retries."""
     if coverage.obstacle:
         return {"reaches": False, "text": f"{'Only in part' if coverage.is_reached else 'No'}: {coverage.obstacle}"}
+    layers = [layer for site in sites for layer in site.layers if advice.may_retry(layer)]
+    for layer in layers:
+        if layer.obstacle:
+            extent = "No" if all(each.obstacle for each in layers) else "Only in part"
+            return {"reaches": False, "text": f"{extent}: {_name(layer)} {_OBSTACLES[layer.obstacle]}"}
     if any(layer.library == HAND_WRITTEN for site in sites for layer in site.layers):
         return {"reaches": True, "text": "Yes, as long as the hand-written loop sends the same request again."}
     return {"reaches": True, "text": "Yes."}

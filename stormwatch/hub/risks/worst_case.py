@@ -17,6 +17,7 @@ from stormwatch.detect.diagnosis.service_resolver import ServiceResolver
 Origin = Literal["configured", "seen", "unknown"]
 # When a service's own target fails, the service still accepts connections.
 PASSED_UP = (FaultKind.SERVER_ERROR, FaultKind.RATE_LIMIT, FaultKind.TIMEOUT)
+_LOOSE_BUDGETS = {"botocore", "Envoy"}  # Their own budgets let every retry through while the traffic is light.
 _MAX_DEPTH = 8  # A longer chain is cut short, and its figure is then a floor.
 
 
@@ -29,6 +30,7 @@ class EdgeWorstCase:
     faults: Collection[FaultKind]  # The ways in which its target may fail.
     seen: int  # The most attempts that one call has been seen to make, or 1.
     has_unreadable_site: bool  # Whether any call site, even a milder one, has a layer that cannot be read.
+    within_budget: bool  # Whether every call site is.
 
     @cached_property
     def fault(self) -> FaultKind:
@@ -42,6 +44,12 @@ class EdgeWorstCase:
     @cached_property
     def attempts(self) -> float:
         return max(self.configured, self.seen)
+
+    @property
+    def is_held_down(self) -> bool:
+        """Whether stormwatch's budget keeps its retries from multiplying the load, however many one call may make."""
+        libraries = {layer.library for layer in self.site.layers if layer.under(self.fault) > 1}
+        return self.within_budget and self.origin == "configured" and bool(libraries - _LOOSE_BUDGETS)
 
     @cached_property
     def origin(self) -> Origin:
@@ -59,7 +67,8 @@ Chain = tuple[EdgeWorstCase, ...]
 def hop_of(edge: Edge, sites: Sequence[CallSite], counters: CounterSet, faults: Collection[FaultKind]) -> EdgeWorstCase:
     site = max(sites, key=lambda each: (max(map(each.under, faults)), each.severity))
     is_unreadable = any(each.precision is Precision.AT_LEAST for each in sites)
-    return EdgeWorstCase(edge, site, faults, _seen(edge, sites, counters, is_unreadable), is_unreadable)
+    seen = _seen(edge, sites, counters, is_unreadable)
+    return EdgeWorstCase(edge, site, faults, seen, is_unreadable, all(each.is_within_budget for each in sites))
 
 
 def _seen(edge: Edge, sites: Sequence[CallSite], counters: CounterSet, is_unreadable: bool) -> int:
@@ -75,6 +84,10 @@ def _seen(edge: Edge, sites: Sequence[CallSite], counters: CounterSet, is_unread
 
 def attempts_of(chain: Chain) -> float:
     return prod(hop.attempts for hop in chain)
+
+
+def unbudgeted(chain: Chain) -> Chain:
+    return tuple(hop for hop in chain if not hop.is_held_down)
 
 
 def precision_of(chain: Chain) -> Precision:
@@ -107,7 +120,9 @@ def _extended(above: Chain, hop: EdgeWorstCase, callee: Service) -> Chain:
 
 
 def _worst_chain(found: Sequence[Chain]) -> Chain:
-    worst = max([(), *found], key=lambda each: (attempts_of(each), _is_open(each), -len(each)))
+    worst = max(
+        [(), *found], key=lambda each: (attempts_of(unbudgeted(each)), attempts_of(each), _is_open(each), -len(each))
+    )
     if any(map(_is_open, found)) and not _is_open(worst):  # A caller that cannot be read may be worse still.
         return (*worst[:-1], replace(worst[-1], has_unreadable_site=True))
     return worst

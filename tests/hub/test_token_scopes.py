@@ -291,19 +291,16 @@ def test_quieting_ones_own_storm_does_not_keep_another_teams_from_paging(tmp_pat
         assert upstream.received
 
 
-def test_a_team_acknowledges_its_part_of_an_incident_by_the_id_of_any_storm_in_it(hub):
+def test_a_team_that_is_sent_to_another_teams_storm_is_led_to_its_own(hub):
     hub.run(20, traffic(retries=40), traffic(CHAT._replace(service="search"), retries=40))
-    [theirs] = (each["id"] for each in hub.get("/api/v1/storms") if each["service"] == "search")
+    ids = {each["service"]: each["id"] for each in hub.get("/api/v1/storms")}
 
-    for name, code in (("billing", 403), ("chat", 200)):
+    for name, is_in_it in (("billing", False), ("chat", True)):
         team = holder(hub, name, services=[name])
-        assert ("is in this incident too" in team.get(f"/storms/{theirs}").text) == (name == "chat")
-        assert team.post(f"/api/v1/storms/{theirs}/ack", json={}).status_code == code
+        refusal = team.post(f"/api/v1/storms/{ids['search']}/ack", json={})
 
-    assert {each["service"]: each["acknowledged_by"] for each in hub.get("/api/v1/storms")} == {
-        "chat": "chat",
-        "search": None,
-    }
+        assert (refusal.status_code, f"stormwatch ack {ids['chat']}" in refusal.text) == (403, is_in_it)
+        assert ("is in this incident too" in team.get(f"/storms/{ids['search']}").text) == is_in_it
 
 
 @pytest.mark.parametrize(("kind", "more"), [("switches", {"level": "tight"}), ("silences", {})])

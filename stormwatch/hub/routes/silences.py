@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse
 from stormwatch.core.policy import Scope
 from stormwatch.detect.report import storm_report
 from stormwatch.hub.auth.roles import Permission
-from stormwatch.hub.errors import BadRequestError, ConflictError, NotFoundError
+from stormwatch.hub.errors import BadRequestError, ConflictError, ForbiddenError, NotFoundError
 from stormwatch.hub.routes.body import SmallBody, parse
 from stormwatch.hub.routes.callers import ScopedOperator, needs
 from stormwatch.hub.routes.common import TheHub
@@ -100,6 +100,9 @@ def acknowledge(hub: TheHub, operator: ScopedOperator, storm_id: str, body: Smal
     # The person on call has the id that the page names. That storm may have closed, or may be another team's.
     incident = [each for each in hub.monitor.open_storms() if each.incident_id == storm.incident_id]
     own = sorted((each for each in incident if operator.may(each.owner)), key=lambda each: each.id != storm.id)
+    if own and storm.is_open and (refusal := operator.why_not(storm.owner)):
+        yours = f"To acknowledge your own part of the incident, run `stormwatch ack {own[0].id}`."
+        raise ForbiddenError(f"{refusal} Nothing was changed. {yours}")
     if not own:
         operator.require(storm.owner)
         raise ConflictError(f"Storm {storm.id} has already closed, so there is nothing to acknowledge.")

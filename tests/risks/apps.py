@@ -184,6 +184,19 @@ def attempt_sent_to_a_thread(url):
 
 
 @reads_as("loop 2 × OpenAI SDK 3")
+def attempt_in_a_thread_of_anyio(url):
+    ask = sdk(url)
+
+    async def answer():
+        for _ in range(2):
+            with suppress(openai.APIError):
+                return await anyio.to_thread.run_sync(ask)
+        return None
+
+    return answer
+
+
+@reads_as("loop 2 × OpenAI SDK 3")
 def attempt_in_a_pool(url):
     ask = sdk(url)
 

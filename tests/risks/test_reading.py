@@ -73,7 +73,7 @@ def test_the_worst_case_is_what_an_outage_produces(app, upstream, name):
     expected = APPS[name]
     app.install()
     call = expected.make(upstream.url)
-    if name in ("attempt_sent_to_a_thread", "attempt_in_a_pool", "attempt_in_a_joined_thread"):
+    if "thread" in name or "pool" in name:
         caller = threading.get_ident()
         upstream.script = lambda request: eventually(lambda: is_waiting(caller)) and 200
     assert on_the_wire(upstream, call) == 1

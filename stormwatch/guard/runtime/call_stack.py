@@ -39,7 +39,9 @@ _SERVERS = (
 )
 # These functions are at the bottom of the work that a thread was given.
 _THREAD_ENTRIES = {("threading", "_bootstrap_inner"), ("concurrent.futures.thread", "run")}
-_ANYIO_WORKER = ("anyio._backends._asyncio", "run")
+_ANYIO_WORKERS = {
+    ("anyio._backends._asyncio", name) for name in ("run", "_run_job")
+}  # The name depends on the version.
 _WAITS_FOR_WORK = r"threading\.join|concurrent\.futures\._base\.(result|exception|wait|as_completed)"
 _SUSPENDED = {
     CoroutineType: ("cr_frame", "cr_await"),
@@ -209,7 +211,7 @@ def _outward(frame: FrameType | None, task: Any, for_outcome: bool, remember: bo
             yield from _awaiting(task)
             if (runner := frame.f_back) is None or not _module(runner).startswith("asyncio."):
                 yield task.get_loop()  # A loop such as uvloop has no frames to show that it stands between the two.
-        elif place == _ANYIO_WORKER and (future := frame.f_locals.get("future")):
+        elif place in _ANYIO_WORKERS and (future := frame.f_locals.get("future")):
             yield from _awaiting(future)
             return
         elif place in _THREAD_ENTRIES:

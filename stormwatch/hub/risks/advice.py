@@ -155,7 +155,7 @@ def _name(chain: Chain, hop: EdgeWorstCase, layer: Layer) -> str:
         else f"the {layer.library}"
     )
     where = layer.where or hop.site.where
-    return name + (f" in {where}" if where else "") + (f" of the service {hop.edge.service}" if len(chain) > 1 else "")
+    return name + (f" in {where}" if where else "") + (f" (service {hop.edge.service})" if len(chain) > 1 else "")
 
 
 def _how(layer: Layer, change: str) -> str:

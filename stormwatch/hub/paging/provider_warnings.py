@@ -104,8 +104,11 @@ class ProviderWarnings:
 
 def _of_quota(quota: Document) -> Iterator[ProviderWarning]:
     by_environment = defaultdict(list)
+    # An environment is warned only by its own readings, so that a token for staging cannot warn production.
+    low = {user["environment"] for user in quota["edges"] if user["low"]}
     for user in sorted(quota["edges"], key=lambda user: -user["share"]):
-        by_environment[user["environment"]].append(_edge_of(user))
+        if user["environment"] in low:
+            by_environment[user["environment"]].append(_edge_of(user))
     account = quota["account"] or ""
     key = quota["target"], quota["model"], account, quota["name"], 0 if account else quota["limit"]
     for environment, edges in by_environment.items():

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from stormwatch.core import forks
 from stormwatch.core.counts import Row
+from stormwatch.core.semantics import delays
 from stormwatch.core.wire import Sender
 from stormwatch.link.backoff import Backoff
 from stormwatch.link.calm_rows import CalmRowBuffer
@@ -112,4 +113,4 @@ class CountsExporter:
                 self._layers_sent, self._next_layers = layers, now + REPEAT_LAYERS
             self._backoff.succeeded()
             self._stall.clear()
-            self._next_heartbeat = now + HEARTBEAT
+            self._next_heartbeat = now + HEARTBEAT + min(reply.interval or 0, delays.CALM_INTERVAL)

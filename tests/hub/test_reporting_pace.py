@@ -47,7 +47,7 @@ CALM = {
     "background": [calls(15, 0.03)] * 3,
     "blip": [calls(10, between(ONSET, ONSET + 5, 1))] * 3,
     # While the large process keeps its successes back, the latest seconds hold nothing but failures.
-    **{f"one-process-{start}": [calls(8, after(ONSET + start, 1), attempts=2), calls(110, 0)] for start in range(5)},
+    **{f"one-process-{start}": [calls(8, after(ONSET + start, 1), attempts=2), calls(110, 0)] for start in range(7)},
     "blip-and-one-process": [calls(6, blip_and_then(1), attempts=2), calls(90, blip_and_then(0), attempts=2)],
 }
 
@@ -74,7 +74,12 @@ def agents_of(stories, seed):
     for story, processes in stories.items():
         for number, process in enumerate(processes):
             rows = replace(process, edge=edge_of(WAYS[0], story)).rows(chance.random())
-            yield Agent(f"{story}-{number}", edge_of(WAYS[0], story), rows, chance.randrange(5) * (number != 1))
+            yield Agent(
+                f"{story}-{number}",
+                edge_of(WAYS[0], story),
+                rows,
+                chance.randrange(delays.CALM_INTERVAL) * (number != 1),
+            )
             edge = edge_of(WAYS[1], story)
             copies = {second: [moved(row, edge) for row in each] for second, each in rows.items()}
             yield Agent(f"{story}-{number}-again", edge, copies, 0)
@@ -122,7 +127,7 @@ def test_calm_stays_calm(played, story):
     assert [storms_of(played[0], way, story) for way in WAYS] == [[], []]
 
 
-def test_a_calm_process_reports_a_fifth_as_often_and_one_beside_a_storm_every_second(played):
+def test_a_calm_process_reports_seldom_and_one_beside_a_storm_every_second(played):
     deliveries = {agent.sender.id: agent.deliveries for agent in played[1]}
     assert deliveries["nothing-0"] <= 2 + SECONDS / delays.CALM_INTERVAL + 1
     assert {agent.calm_rows.interval for agent in played[1] if agent.sender.id in ("in-half-0", "in-half-1")} == {1}
@@ -161,7 +166,7 @@ def test_only_a_busy_hub_asks_for_an_interval_and_a_switch_on_the_service_shorte
         assert send(hub, 1, traffic()(int(hub.now))) == {"sequence": 1}
         monkeypatch.setattr(pace, "BUSY_ROWS", 2)
         hub.run(1, traffic())
-        assert send(hub, 2, traffic()(int(hub.now))) == {"sequence": 2, "interval": 5}
+        assert send(hub, 2, traffic()(int(hub.now))) == {"sequence": 2, "interval": 7}
         assert hub.hub.monitor.recent.wait(hub.now, Scope(*CHAT)) == delays.CALM_WAIT
         hub.flip()
         hub.run(1, traffic())

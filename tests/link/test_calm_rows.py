@@ -82,7 +82,7 @@ def test_the_readings_of_a_quota_are_merged_only_while_it_is_ample(remaining, se
 
 
 def test_no_hub_can_make_a_sender_wait_longer():
-    assert buffer(3600).due([row(104)], 105) == [row(104)]
+    assert buffer(3600).due([row(106)], 107) == [row(106)]
 
 
 def test_a_reader_that_ignores_spreads_gets_the_right_totals():

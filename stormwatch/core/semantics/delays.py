@@ -10,11 +10,11 @@ from stormwatch.core.counts import Source
 _REPORT_INTERVAL = 1  # Agents, tailers and the hub's own OTLP receiver hand over their counts this often.
 _EXPORT_INTERVAL = 5  # By default, an OpenTelemetry SDK exports its spans this often.
 
-CALM_INTERVAL: Final = 5
+CALM_INTERVAL: Final = 7
 """A busy hub asks the agents and proxies of calm services to report only this often.
 
 When one process fails, the others' successes are missing from the latest seconds, so the share of failures looks too
-high. This must stay shorter than the detector's blip, which is the run of worst seconds that it always leaves out.
+high. This must not be longer than the detector's blip, which is the run of worst seconds that it always leaves out.
 """
 
 SPAN_REORDER_WAIT: Final = 2

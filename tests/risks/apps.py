@@ -874,3 +874,14 @@ def status_raised_by_a_helper_module(url):
         helpers.check(requests.get(url))
 
     return fetch
+
+
+@reads_as("")
+def second_try_only_with_a_new_token(url):
+    def fetch():
+        response = requests.get(url)
+        if response.status_code == 401:
+            response = requests.get(url)
+        return response
+
+    return fetch

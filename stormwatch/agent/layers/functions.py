@@ -200,6 +200,8 @@ class _Function:
     def _exits_of_statement(self, statement: ast.stmt, handling: Exit | None) -> set[Exit]:
         if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             return {Flow.NEXT}
+        if isinstance(statement, ast.If) and _is_for_other_statuses(statement.test):
+            return self._exits_of(statement.orelse, handling)
         if blocks := [block for _, block in blocks_of(statement)]:
             is_branch = isinstance(statement, (ast.If, ast.Match, *LOOPS))
             self._branches += is_branch
@@ -299,6 +301,15 @@ def _repeats_its_test(location: Location) -> bool:
     return isinstance(loop, ast.While) and not isinstance(
         loop.test, ast.NamedExpr | ast.Call | ast.Await | ast.Constant
     )
+
+
+def _is_for_other_statuses(test: ast.expr) -> bool:
+    """Whether a test is like `response.status_code == 401`, which no failure of the target passes."""
+    match test:
+        case ast.Compare(ast.Attribute(attr="status" | "status_code"), [ast.Eq() | ast.In()], [given]):
+            statuses = [getattr(each, "value", None) for each in getattr(given, "elts", [given])]
+            return all(type(each) is int and each < 500 and each != 429 for each in statuses)
+    return False
 
 
 def _changes_request(call: ast.AST, steps: tuple[BlockPosition, ...]) -> bool:

@@ -32,9 +32,7 @@ def risks(hub: HubOption = DEFAULT_HUB, as_json: JsonOption = False) -> None:
         output.print(NO_RISKS)
         return
     levels = levels_sentence(Counter(each["level"] for each in found))
-    output.print(
-        f"Risks: {levels}. A worst case is the attempts that one call can become if its target fails.", style="bold"
-    )
+    output.print(f"Risks: {levels}. The worst case is how many attempts one call can become.", style="bold")
     for risk in found[:_SHOWN]:
         _print_risk(risk)
     if len(found) > _SHOWN:

@@ -133,7 +133,7 @@ def _notes(chain: Chain, sites: Sequence[CallSite], worse: Chain) -> list[str]:
     if hop.origin == "seen" and hop.configured > 1:
         notes.append(f"The layers that could be read allow only {hop.configured:,.0f}: {_terms(replace(hop, seen=1))}.")
     elif hop.seen > 1 and hop.origin != "seen":
-        notes.append(f"One call has been seen to make {hop.seen:,} attempts in a failure.")
+        notes.append(f"In a failure, one call from {hop.edge.service} has made at least {hop.seen:,} attempts.")
     for each in (each for each in chain if each.is_held_down and each.configured > advice.USUAL_ATTEMPTS):
         notes.append(f"A budget limits the retries of {each.edge.service}, so few calls can make this many attempts.")
     if hop.configured > hop.site.under(FaultKind.SERVER_ERROR):

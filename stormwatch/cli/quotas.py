@@ -35,4 +35,4 @@ def cost_sentences(storms: Sequence[Document]) -> Iterator[str]:
         yield cost["text"]
         for each in cost["services"] if len(cost["services"]) > 1 else ():
             attempts = plural(each["wasted_attempts"], "attempt")
-            yield f"{each['service']} wasted {attempts}, and its cost is {each['amount']}."
+            yield f"{each['service']} wasted {attempts}. Their cost is {each['amount']}."

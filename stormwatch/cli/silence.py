@@ -133,7 +133,7 @@ def _show(silence: Any, as_json: bool) -> None:
     else:
         output.print(f"Silence {silence['id']} for {scope_name(silence['scope'])}", style="bold")
         output.print(f"  {silence_sentence(silence)} Added by {silence['actor']}: {silence['reason']}")
-        if silence["state"] == "active":
+        if silence["storms"]:
             output.print(f"  It covers {plural(len(silence['storms']), 'open storm')}.")
     for warning in silence["warnings"]:
         errors.print(f"Warning: {warning}", style="yellow")

@@ -6,6 +6,7 @@ from typing import Any
 from stormwatch.core.keys import describe
 from stormwatch.core.notes import NoteCode
 from stormwatch.core.storms import DRILL_SITE
+from stormwatch.core.sums import BILLING_MESSAGE
 
 UNKNOWN = "unknown"
 DRILL_MARK = "[DRILL] "
@@ -33,7 +34,9 @@ def dollars(amount: float) -> str:
 
 def billing_sentence(code: str) -> str:
     """What to say of a reply that reports a spent balance or a spending limit."""
-    return NoteCode.BILLING.note(code=f"the status {code}" if code.isdecimal() else f"the code `{code}`").text
+    if code == BILLING_MESSAGE:
+        return NoteCode.BILLING.note(code="a message that credit or a spending limit is used up").text
+    return NoteCode.BILLING.note(code=f"the status {code}" if code.isdecimal() else f"the code {code}").text
 
 
 def plural(count: int | None, noun: str) -> str:

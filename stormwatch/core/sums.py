@@ -67,6 +67,7 @@ OUTPUT_TOKENS: Final = "cost:output_tokens"
 
 # This counts replies that say a balance or a spending limit is used up. BILLING has a sum for each provider's code.
 BILLING_ERRORS: Final = "billing:errors"
+BILLING_MESSAGE: Final = "billing_message"  # This stands in for a code, where a reply says it only in words.
 BILLING: Final = {
     code: f"billing:{code}"
     for code in (
@@ -77,6 +78,7 @@ BILLING: Final = {
         "blocked_api_access",  # Groq.
         "budget_exceeded",  # LiteLLM's proxy.
         "402",  # Gemini, Mistral and others have only this status.
+        BILLING_MESSAGE,
     )
 }
 

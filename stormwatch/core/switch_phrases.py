@@ -15,6 +15,9 @@ def duration(seconds: float) -> str:
         return f"{seconds:.0f} s"
     if minutes < 60:
         return f"{minutes} min"
+    if minutes >= 48 * 60:
+        days, hours = divmod(round(minutes / 60), 24)
+        return f"{days} days" + (f" {hours} h" if hours else "")
     return f"{minutes // 60} h" + (f" {minutes % 60} min" if minutes % 60 else "")
 
 

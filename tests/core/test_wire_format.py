@@ -24,6 +24,7 @@ SUMS = """
     rejections unrefusable unretryable would_refuse
     longer_pauses moved_retries rolled_back shorter_pauses
     cost:broken_replies cost:cached_tokens cost:connect_timeouts cost:input_tokens cost:metered_calls cost:output_tokens
+    billing:billing_message
     billing:errors billing:402 billing:api_key_spend_limit_exceeded billing:billing_error billing:billing_not_active
     billing:billing_hard_limit_reached billing:blocked_api_access billing:budget_exceeded billing:insufficient_quota
     billing:contract_spend_limit_reached billing:credit_balance_exhausted billing:enforced_spend_limit_reached

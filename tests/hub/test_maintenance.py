@@ -87,8 +87,8 @@ def test_every_page_says_who_has_a_storm_and_what_is_silenced(hub):
         assert "ilenced" in page
         assert not any(words in page for words in ("No retry storm", "It is over", "Paged through"))
     summary = hub.api.get(f"/storms/{storm['id']}/summary.md").text
-    assert "acknowledged the storm." in summary
-    assert "for service chat began. Upgrade" in summary
+    assert "acknowledged the storm: " in summary
+    assert "A silence began for service chat." in summary
 
 
 def test_a_scheduled_switch_is_in_no_policy_until_it_starts_on_time_across_a_restart(hub):
@@ -159,3 +159,10 @@ def test_only_the_leader_starts_a_switch_that_another_hub_scheduled(tmp_path, po
 
         assert policy(other)[0]["id"] == policy(leader)[0]["id"]
         assert audited(other) == ["switch_scheduled", "switch_started"]
+
+
+def test_a_start_that_is_weeks_away_is_given_in_days(hub):
+    starts_at = iso_time(hub.now + 31 * 86_400 + 18 * 3600)
+    hub.post("/api/v1/silences", scope={"service": "chat"}, seconds=7200, reason="Upgrade", starts_at=starts_at)
+
+    assert "It starts in 31 days 18 h" in hub.api.get("/maintenance").text

@@ -15,6 +15,7 @@ from stormwatch.core.semantics.billing import billing_sums, error_text
 from stormwatch.core.semantics.quotas import account_of, read_quotas
 from tests.support.clocked_hub import CHAT
 
+IN_WORDS = "billing_message"
 NOW = 1_790_000_000  # 2026-09-21T14:13:20Z.
 
 
@@ -132,13 +133,16 @@ def test_a_quota_that_cannot_be_true_is_refused_with_its_cause():
             "enforced_spend_limit_reached",
         ),
         (400, {"code": "blocked_api_access"}, "blocked_api_access"),
+        (400, {"type": "invalid_request_error", "message": "Your credit balance is too low to go on."}, IN_WORDS),
+        (400, {"message": "You have reached your specified workspace API usage limits."}, IN_WORDS),
+        (400, {"type": "invalid_request_error", "message": "Unknown role: Your credit balance is too low"}, None),
         (402, {"code": 402, "status": "RESOURCE_EXHAUSTED"}, "402"),
         (429, {"code": 429, "status": "RESOURCE_EXHAUSTED", "message": "Check your plan and billing details."}, None),
         (429, {"code": "rate_limit_exceeded", "message": "This is not insufficient_quota."}, None),
         (400, {"code": "invalid_prompt", "message": 'You wrote {"code": "insufficient_quota"}.'}, None),
     ],
 )
-def test_billing_goes_by_the_code_and_never_by_the_words(status, error, code):
+def test_billing_goes_by_the_code_or_by_a_known_message(status, error, code):
     text = error_text(gzip.compress(json.dumps({"error": error}).encode()), "gzip")
 
     assert billing_sums(status, text, calls_model=True) == (("billing:errors", f"billing:{code}") if code else ())
@@ -146,3 +150,4 @@ def test_billing_goes_by_the_code_and_never_by_the_words(status, error, code):
 
 def test_a_declined_card_is_not_the_callers_own_bill():
     assert billing_sums(402, '{"error": {"code": "card_declined"}}', calls_model=False) == ()
+    assert billing_sums(402, '{"error": {"code": "402"}}', calls_model=False) == ()

@@ -287,3 +287,15 @@ def test_a_failover_is_counted_on_the_edge_that_it_left(app, upstream):
         ask(model="big")
 
     assert app.counts(model="small")[sums.FAILED_OVER] == app.counts(model="big")[sums.FAILOVERS] == 1
+
+
+def test_anthropics_empty_balance_is_billing_though_it_has_no_code(app, upstream):
+    message = "Your credit balance is too low to access the Anthropic API."
+    upstream.script = refusal(400, {"type": "invalid_request_error", "message": message})
+    app.install()
+    with pytest.raises(SDK_ERRORS):
+        asker("anthropic", upstream)()
+    app.stop()
+
+    [edge] = status_of(app.sink.rows)["edges"]
+    assert "is used up, so retrying cannot help; this is billing" in edge["billing"]["text"]

@@ -102,7 +102,7 @@ def test_a_low_quota_warns_everywhere_pages_nobody_and_goes_stale(hub, upstream,
     assert "Running low" in page
     assert "<b>x" not in page
     print_verdict(status)
-    assert "as little as 5.0% has been left" in " ".join(capsys.readouterr().out.split())
+    assert "at its lowest, 5.0% was left" in " ".join(capsys.readouterr().out.split())
 
     hub.skim(70, traffic(CHAT._replace(model="<b>x</b>")))
     status = hub.get("/api/v1/status")
@@ -124,7 +124,8 @@ def test_a_spent_balance_is_named_without_a_storm_until_calls_are_answered_again
 
     assert "spending limit" in hub.get("/api/v1/status")["standing"]["headline"]
     assert hub.value("billing_refused", code="insufficient_quota") == 1
-    assert "retrying cannot help; this is billing" in hub.api.get("/").text
+    for path in ("/", "/quotas"):
+        assert "retrying cannot help; this is billing" in hub.api.get(path).text
 
     hub.run(2, traffic())
     assert hub.value("billing_refused") is None
@@ -135,7 +136,18 @@ def test_the_page_for_a_storm_of_billing_errors_says_so(hub, upstream):
     hub.run(12, traffic(retries=40, failures=60, http_429=60, **SPENT))
 
     [page] = (request.json["data"] for request in upstream.received)
-    assert "`insufficient_quota`, so retrying cannot help; this is billing" in page["description"]
+    assert "insufficient_quota, so retrying cannot help; this is billing" in page["description"]
+
+
+def test_a_page_about_one_model_does_not_blame_the_callers_of_another(hub, upstream):
+    hub.run(12, traffic(retries=40, failures=60, http_429=60, **SPENT), traffic(BATCH._replace(model="o3"), calls=500))
+
+    assert hub.get("/api/v1/storms")[0]["incident"]["senders"] == [{"service": "chat", "share": 1}]
+    assert "batch" not in upstream.received[0].json["data"]["summary"]
+
+
+def test_the_quotas_page_is_linked_before_any_quota_is_known(hub):
+    assert '/quotas">Quotas</a>' in hub.api.get("/").text
 
 
 def test_readings_of_replies_that_are_still_streaming_hide_neither_calm_nor_a_storm(hub):

@@ -32,7 +32,7 @@ def test_maintenance_is_planned_on_an_empty_hub(hub, page):
     expect(silence).to_contain_text("This silences every service")
     silence.get_by_label("Service").fill("chat")
     silence.get_by_role("button").click()
-    expect(page.locator(".card.silence")).to_contain_text("Not silenced yet")
+    expect(page.locator(".card.silence")).to_contain_text("Planned silence")
     flip.get_by_label("Service").fill("chat")
     page.click("#flip-button")
     expect(page.locator("#confirm-title")).to_contain_text("from 2026-09-21 22:00 UTC")

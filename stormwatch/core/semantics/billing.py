@@ -14,6 +14,11 @@ _MAX_SEARCHED = 32 << 10
 # A code counts only as the value of a field, in JSON or as Python prints it. A message may mention billing in an
 # ordinary throttle, or quote the user.
 _CODE_FIELD = r"""(?<!\\)["'](code|error_code|type)["']\s*:\s*["'](\w{1,60})["']"""
+# Anthropic reports these as a 400 with the code of any bad request, so only the start of its message tells them apart.
+_MESSAGE_FIELD = (
+    r"""(?<!\\)["']message["']\s*:\s*["']"""
+    r"(?:Your credit balance is too low|You have reached your specified (?:workspace )?API usage limits)"
+)
 _NEVER_SENT = r"(?i)connect.?time.?out|connection.?time.?out|pool.?time.?out"
 
 
@@ -23,9 +28,14 @@ def billing_sums(status: int, error: str, *, calls_model: bool) -> tuple[str, ..
     `error` is the reply's body, an SDK's message that quotes it, or a bare code. A 402 needs no code, but only from a
     model's provider, because a payments API answers 402 when it declines one customer's card.
     """
-    fields = [("code", error), *re.findall(_CODE_FIELD, error[:_MAX_SEARCHED])]
+    error = error[:_MAX_SEARCHED]
+    fields = [("code", error), *re.findall(_CODE_FIELD, error)]
     codes = [code for field, code in sorted(fields, key=lambda pair: pair[0] == "type") if code in sums.BILLING]
-    if status == PAYMENT_REQUIRED and calls_model:
+    if re.search(_MESSAGE_FIELD, error):
+        codes.append(sums.BILLING_MESSAGE)
+    if not calls_model:  # An API may repeat its status as a code.
+        codes = [code for code in codes if code != str(PAYMENT_REQUIRED)]
+    elif status == PAYMENT_REQUIRED:
         codes.append(str(status))
     return (sums.BILLING_ERRORS, sums.BILLING[codes[0]]) if codes else ()
 

@@ -9,7 +9,7 @@ from stormwatch.core.phrases import dollars, number, plural
 
 Document = dict[str, Any]
 _COUNTS = ("wasted_attempts", "billed_attempts", "failovers")
-_SOURCES = {"config": "the config's prices", "genai-prices": "list prices and the usual tokens of a call"}
+_SOURCES = {"config": "the config's prices", "genai-prices": "list prices for a call of the usual size"}
 _REMEDY = "Set `[detect.prices]` in the config to price them."
 
 
@@ -90,7 +90,7 @@ def _amount(cost: Document) -> str:
 
 
 def _sentences(cost: Document) -> str:
-    billed = number(cost["billed_attempts"]) if cost["billed_attempts"] else "none"
+    billed = {cost["wasted_attempts"]: "all", 0: "none"}.get(cost["billed_attempts"]) or number(cost["billed_attempts"])
     text = f"Wasted: {plural(cost['wasted_attempts'], 'attempt')}, of which {billed} timed out or broke off mid-reply"
     text += f", and {plural(cost['failovers'], 'call')} failed over." if cost["failovers"] else "."
     if cost["dollars"] is None and not cost["priced_dollars"]:

@@ -108,5 +108,5 @@ def _warning(key: QuotaKey, lowest: float, services: list[tuple[str, float]]) ->
     account = f", account {key.account}," if key.account else ""
     return (
         f"The quota “{key.name}” of {describe(key.target, None, key.model)}{account} is running low: "
-        f"as little as {percent(lowest)} has been left. It is used by {largest}."
+        f"at its lowest, {percent(lowest)} was left. It is used by {largest}."
     )

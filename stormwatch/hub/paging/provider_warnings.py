@@ -115,7 +115,7 @@ def _of_quota(quota: Document) -> Iterator[ProviderWarning]:
         yield ProviderWarning(
             _id("quota", environment, *key),
             {"alertname": QUOTA_LOW, "quota": quota["name"], "account": account},
-            f"The quota “{quota['name']}” of {_provider(quota['target'], quota['model'], environment)}",
+            f"Quota “{quota['name']}” of {_provider(quota['target'], quota['model'], environment)}",
             f"running low, with {percent(quota['remaining_ratio'])} left",
             (quota["warning"], "Calls will get 429 if it runs out."),
             edges,
@@ -134,7 +134,7 @@ def _of_refusals(refusals: list[Document]) -> Iterator[ProviderWarning]:
             {"alertname": BILLING, "code": code},
             f"Billing at {_provider(target, '', environment)}",
             f"it refuses calls from {', '.join(services[:_SERVICES_NAMED])}{more}",
-            (members[0]["text"], "Add credit, or raise the spending limit."),
+            (members[0]["text"],),
             [_edge_of(member) for member in members],
         )
 

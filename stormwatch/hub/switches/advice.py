@@ -55,9 +55,10 @@ class IncidentAdvisor:
                 works = _works(proposal, self._rows(self._monitor.edges_in(scope)), coverage, missed)
             if works:
                 switches.append(proposal)
-        target = incident.origin.target
+        target, model = incident.origin.target, incident.origin.model
         nearby = self._monitor.edges_in(Scope(storm.environment, storm.site, target=target))
-        at_origin = [edge for edge in nearby if edge.target == target]
+        # A source that cannot see models may be sending to this one.
+        at_origin = [edge for edge in nearby if edge.target == target and (not model or edge.model in (model, ""))]
         return replace(
             incident,
             switches=tuple(switches),

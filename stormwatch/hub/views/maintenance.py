@@ -69,14 +69,17 @@ def handling_events(hub: Hub, reports: list[Document], start: float, end: float)
     with hub.database.reading() as connection:
         silences = [each for each in ending_after(connection, start) if each.starts_at <= min(end, each.ends_at)]
         entries = audit.about(connection, [storm.id for storm in storms], "storm")
-    events = [(entry.at, f"{entry.actor} acknowledged the storm. {entry.reason}".strip()) for _, entry in entries]
+    events = [
+        (entry.at, f"{entry.actor} acknowledged the storm" + (f": {entry.reason}" if entry.reason else "."))
+        for _, entry in entries
+    ]
     for each in silences:
         if any(each.covers(scope_of(storm)) for storm in storms):
             scope = scope_name(asdict(each.scope))
-            events.append((each.starts_at, f"The silence that {each.actor} added for {scope} began. {each.reason}"))
+            events.append((each.starts_at, f"A silence began for {scope}. {each.actor} added it: {each.reason}"))
             if each.ends_at <= end:
-                ending = f"{each.ended_by} ended the silence" if each.ended_by else "Time ran out on the silence"
-                events.append((each.ends_at, f"{ending} for {scope}."))
+                ending = f"was ended by {each.ended_by}" if each.ended_by else "expired"
+                events.append((each.ends_at, f"The silence for {scope} {ending}."))
     return [(iso_time(at) or "", text) for at, text in events]
 
 

@@ -24,8 +24,9 @@ def quota_view(hub: Hub, edge: Edge | None = None) -> Document:
 
 def quota_list(hub: Hub, query: str, page: int) -> Document:
     with hub.monitor.lock:
-        quotas = quota_reports(hub.monitor.totals, hub.clock())
-    return {"page": page_of(search(quotas, query, _searched_text), page)}
+        totals, now = hub.monitor.totals, hub.clock()
+        quotas, refusals = quota_reports(totals, now), billing_reports(totals, now)
+    return {"page": page_of(search(quotas, query, _searched_text), page), "billing": {"refusals": refusals[:_SHOWN]}}
 
 
 def _searched_text(quota: Document) -> str:

@@ -83,3 +83,9 @@ def test_a_healthy_quota_sends_nothing(hub, upstream):
     hub.run(15, using(600), CALM)
 
     assert upstream.received == []
+
+
+def test_a_low_reading_in_staging_does_not_warn_production(hub, upstream):
+    hub.run(12, using(900), using(50, CHAT._replace(environment="staging")))
+
+    assert [each.json["data"]["labels"]["environment"] for each in upstream.received] == ["staging"]

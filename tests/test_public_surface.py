@@ -59,6 +59,8 @@ def hub_names():
         hub.run(20, traffic())
         for path, methods in hub.app.openapi()["paths"].items():
             yield from (f"route {method.upper()} {path}" for method in methods)
+        for route in hub.app.routes:  # A plain Starlette route is not in the schema.
+            yield from (f"route {method} {route.path}" for method in getattr(route, "methods", None) or ())
         lists = ("/models", "/risks", "/history", "/maintenance", "/audit", "/sources")
         for path in ("/", *lists, "/connect", "/edge?service=chat", "/sign-in", "/runbooks/StormwatchDown"):
             yield f"page {path} {hub.api.get(path).status_code}"

@@ -21,6 +21,8 @@ _T = TypeVar("_T")
 
 @dataclass(slots=True)
 class _Result:
+    """The latest result of one piece of work, and when it was made."""
+
     value: Any = None
     at: float = 0
     is_asked_for: bool = False

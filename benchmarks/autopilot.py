@@ -25,7 +25,7 @@ from stormwatch.lab.simulator.piloted import autopilot_notes, played_with_autopi
 from stormwatch.lab.simulator.run import EPOCH, SimulationRun
 from stormwatch.lab.simulator.truth import GroundTruth
 
-SEEDS = (201, 202, 203)  # These are for the published figures only. Use others while changing the autopilot.
+SEEDS = (301, 302, 303)  # These are for the published figures only. Use others while changing the autopilot.
 CONFIG = AutopilotConfig(mode=AutopilotMode.ACT)
 STORM_SECONDS = 600  # A scenario that is longer than this keeps its own length.
 BACK_WITHIN = 60

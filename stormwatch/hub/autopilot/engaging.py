@@ -36,7 +36,7 @@ _BACK_OFF = {TrialOutcome.HURTS: 600, TrialOutcome.UNCLEAR: 60}
 _LONGEST_BACK_OFF = 4 * 3600
 _LEAD_UP_SECONDS = 300  # A person's switch that ended this soon before a storm began may have been holding it back.
 _BUILD_UP_SECONDS = 15  # However short the wait, a trial needs this much of the storm to be compared with.
-_STILL_DOWN = 0.25  # The next layer of a collapsed chain needs no small trial while it loses this share of its calls.
+_STILL_DOWN = 0.1  # The next layer of a collapsed chain needs no small trial while it loses this share of its calls.
 _MUCH_WORSE = 0.1  # There is no wait if this many more of the calls are lost than were under the trial.
 _SETTLE_SECONDS = 10  # The traffic is measured again only once an undone trial has left the window.
 _FAILING = 0.1  # A target still fails if this many more of its attempts fail than is usual.
@@ -220,7 +220,7 @@ def _is_ready(situation: Situation, candidate: Candidate, own: Sequence[Switch],
     ended_at, last = max(undone, key=lambda each: each[0])
     since = situation.now - situation.delay(candidate.scope) - ended_at
     is_worse = load.lost_share > last.lost_in_trial + _MUCH_WORSE or (collapsed and last.share_of_calls < 1)
-    if is_worse and since >= (_SETTLE_SECONDS if collapsed else _BACK_OFF[TrialOutcome.UNCLEAR]):
+    if is_worse and since >= (max(_SETTLE_SECONDS, load.seconds) if collapsed else _BACK_OFF[TrialOutcome.UNCLEAR]):
         return True
     wait = _BACK_OFF[TrialOutcome.HURTS if last.undone_as == TrialOutcome.HURTS else TrialOutcome.UNCLEAR]
     alike = sum(state.undone_as == last.undone_as for _, state in undone)

@@ -62,7 +62,8 @@ def is_retrying(load: ScopeLoad) -> bool:
 def has_collapsed(load: ScopeLoad) -> bool:
     """Whether most calls are lost in spite of their retries, so that a cut has little to spoil."""
     retries_answered = rescued_share(load) / max(load.amplification - 1, _NOTICEABLE)
-    return load.lost_share >= _COLLAPSED and max(rescued_share(load), retries_answered) <= _FEW_RESCUED
+    failures_rescued = rescued_share(load) / max(load.first_failure_share, _NOTICEABLE)
+    return load.lost_share >= _COLLAPSED and max(failures_rescued, retries_answered) <= _FEW_RESCUED
 
 
 def has_worsened(before: ScopeLoad, after: ScopeLoad) -> bool:

@@ -156,6 +156,12 @@ def test_services_that_call_each_other_keep_the_callers_above_them(hub):
     assert risk(hub)["text"] == "web (stamina 7) × front (stamina 3) × chat (stamina 5) = 105"
 
 
+def test_a_budget_stops_lowering_the_level_once_retries_get_past_it(hub):
+    report(hub, CHAT, site(TENACITY, SDK, budget=True))
+    hub.run(2, traffic(CHAT, retries=4, **{sums.UNREFUSABLE: 4}))
+    assert risk(hub)["level"] == "high"
+
+
 def test_a_dry_run_is_not_reached_by_a_switch(hub):
     report(hub, CHAT, site(SDK), mode="dry-run")
     hub.run(5, traffic(CHAT))

@@ -30,7 +30,7 @@ class EdgeWorstCase:
     faults: Collection[FaultKind]  # The ways in which its target may fail.
     seen: int  # The most attempts that one call has been seen to make, or 1.
     has_unreadable_site: bool  # Whether any call site, even a milder one, has a layer that cannot be read.
-    within_budget: bool  # Whether every call site is.
+    within_budget: bool  # Whether every call site is, and no retry has been seen that the guard could not refuse.
 
     @cached_property
     def fault(self) -> FaultKind:
@@ -68,7 +68,8 @@ def hop_of(edge: Edge, sites: Sequence[CallSite], counters: CounterSet, faults: 
     site = max(sites, key=lambda each: (max(map(each.under, faults)), each.severity))
     is_unreadable = any(each.precision is Precision.AT_LEAST for each in sites)
     seen = _seen(edge, sites, counters, is_unreadable)
-    return EdgeWorstCase(edge, site, faults, seen, is_unreadable, all(each.is_within_budget for each in sites))
+    within_budget = all(each.is_within_budget for each in sites) and not counters[sums.UNREFUSABLE]
+    return EdgeWorstCase(edge, site, faults, seen, is_unreadable, within_budget)
 
 
 def _seen(edge: Edge, sites: Sequence[CallSite], counters: CounterSet, is_unreadable: bool) -> int:

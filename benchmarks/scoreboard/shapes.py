@@ -63,7 +63,7 @@ def in_process(spans, seconds):
         tree.add(span.span_id, nodes[span.span_id])
     for second in range(seconds):
         for span in ending[second]:
-            if node := tree.take(span.span_id):
+            if node := tree.take(span.span_id, span.error):
                 tree.end(node, span)
         yield counts.drain()
 

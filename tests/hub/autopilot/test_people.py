@@ -145,7 +145,8 @@ def test_an_operator_with_a_scope_holds_it_back_only_from_their_own_services(hub
         mild = [ModelEdge(hub, edge, quota=30) for edge in (CHAT, BILLING)]
         run_until(hub, lambda: len(hub.get("/api/v1/storms")) == 2, 30, *mild)
         switch = {"level": "tight", "scope": {"service": "chat"}, "reason": "test"}
-        path, body = ("switches", switch) if action == "switch" else (f"storms/{storm_id(hub)}/ack", {})
+        [theirs] = (storm["id"] for storm in hub.get("/api/v1/storms") if storm["service"] == "chat")
+        path, body = ("switches", switch) if action == "switch" else (f"storms/{theirs}/ack", {})
         team.post(f"/api/v1/{path}", json=body).raise_for_status()
 
     run_until(hub, lambda: billing.cut, 40, chat, billing)

@@ -260,7 +260,7 @@ def _incident(incident: Incident) -> Document:
     if further := words[1:]:
         advice += f" If the load stays: {', then '.join(further)}."
     name = describe(origin.service or origin.target, None, origin.model)
-    failing = f", where up to {percent(origin.failing)} of requests failed" if origin.failing else ""
+    failing = f", where failures reached {percent(origin.failing)} of requests" if origin.failing else ""
     shared = f", or something that {origin.targets} of its targets share" if origin.targets else ""
     senders = f"Its largest senders are {shares(incident.senders)}." if len(incident.senders) > 1 else ""
     likely = f"Likely origin: {name}{failing}{shared}."

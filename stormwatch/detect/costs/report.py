@@ -94,6 +94,8 @@ def _sentences(cost: Document) -> str:
     text = f"Wasted: {plural(cost['wasted_attempts'], 'attempt')}, of which {billed} timed out or broke off mid-reply"
     text += f", and {plural(cost['failovers'], 'call')} failed over." if cost["failovers"] else "."
     if cost["dollars"] is None and not cost["priced_dollars"]:
+        if not (cost["billed_attempts"] or cost["failovers"]):
+            return f"{text} Such failures are usually free. The price of a call is unknown."
         return f"{text} The cost in dollars is unknown. {_REMEDY}"
     basis = " and ".join(_SOURCES[source] for source in cost["prices"])
     return f"{text} The estimated cost is {_amount(cost)}, going by {basis}."

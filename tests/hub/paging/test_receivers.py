@@ -84,7 +84,7 @@ def test_a_slack_page_is_a_headline_three_short_lines_and_a_link(hub_with, upstr
 
     assert detail["elements"][0]["text"].splitlines() == [
         "It began at 14:13:20 UTC, and shows in 3 places.",
-        "Likely origin: db:5432, where up to 90% of requests failed.",
+        "Likely origin: db:5432, where failures reached 90% of requests.",
         "Try first: “Stop retries” on gateway → orders:80.",
     ]
 

@@ -17,6 +17,9 @@ _ALWAYS_READ = 4  # This many requests are read at a new place in the code. Then
 _LONGEST_GAP = 4000
 _MOST_READINGS_A_SECOND = 50  # A crawler has a new edge for nearly every request.
 _MAX_PLACES = 4096
+# After a request from a place that has sent this many, known edges get no glance for a moment. That spares a busy app.
+_FAMILIAR_AFTER = 500
+_LONGEST_REST = 0.02
 
 
 class _Place:
@@ -41,10 +44,13 @@ class LayerRecorder:
         self._places: BoundedDict[Hashable, _Place] = BoundedDict(_MAX_PLACES)
         self._store: CallSiteStore | None = None
         self._second = self._readings = 0
+        self._resting_until = 0.0
         self._random = Random()  # The app may have seeded the shared generator.
 
     def request_ended(self, edge: Edge) -> None:
         """Call this while the request's own call stack is still there."""
+        if (now := time.monotonic()) < self._resting_until and edge in self._depths:
+            return
         try:
             frame = sys._getframe(self._depths.get(edge, 0))
             caller = frame.f_back or frame
@@ -61,7 +67,9 @@ class LayerRecorder:
             key = edge
         place = self._places.get(key) or self._places.put(key, _Place())
         place.requests += 1
-        if place.requests > place.due and self._may_read(edge):
+        if place.requests > _FAMILIAR_AFTER:
+            self._resting_until = now + self._random.random() * _LONGEST_REST
+        if place.requests > place.due and self._may_read(edge, int(now)):
             if place.requests >= _ALWAYS_READ:  # A gap is random, or it could keep step with the app's own cycle.
                 place.due = place.requests + self._random.randrange(min(place.requests, _LONGEST_GAP))
             self._read(edge)
@@ -70,10 +78,10 @@ class LayerRecorder:
         """All the call sites, as they are sent to the hub."""
         return self._store.encoded() if self._store else ""
 
-    def _may_read(self, edge: Edge) -> bool:
+    def _may_read(self, edge: Edge, second: int) -> bool:
         if self._store and not self._store.has_room_for(edge):
             return False
-        if (second := int(time.monotonic())) != self._second:
+        if second != self._second:
             self._second, self._readings = second, 0
         self._readings += 1
         return self._readings <= _MOST_READINGS_A_SECOND

@@ -70,7 +70,7 @@ def test_it_does_nothing_after_uninstall_and_says_so_in_mode_observe(app, upstre
     assert "does nothing in mode observe" in caplog.text
 
 
-@pytest.mark.parametrize("name", ["allow", "choose", "adjust_context", "adjust_attempt"])
+@pytest.mark.parametrize("name", ["allow", "choose", "adjust_context", "_adjust_attempt"])
 def test_a_fault_lets_the_attempts_through(app, upstream, monkeypatch, name):
     app.install().sink.switch("no-retries")
     monkeypatch.setattr(RoutedRequest, name, lambda *args: 1 / 0)

@@ -13,7 +13,7 @@ from tests.support.upstream import running_upstream
 from tests.support.waiting import eventually, free_port
 
 ROOT = Path(__file__).parents[2]
-LITELLM = "litellm[proxy]==1.108.22"
+LITELLM = "litellm[proxy]==1.108.22"  # Its `num_retries` needs tenacity, which it does not install.
 KEY = "sk-dummy-key-for-a-proxy-on-loopback"
 _BUNDLED = ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS", "BLOG_POSTS", "POLICY_TEMPLATES")
 _OFFLINE = {f"LITELLM_LOCAL_{name}": "True" for name in _BUNDLED} | {
@@ -29,7 +29,7 @@ def offline():
 
 def make_environment(folder):
     """As in the Makefile, pip is the fallback because only it reads a mirror set in pip.conf."""
-    python, packages = folder / "bin" / "python", [LITELLM, ROOT / "packaging" / "agent"]
+    python, packages = folder / "bin" / "python", [LITELLM, "tenacity", ROOT / "packaging" / "agent"]
     subprocess.run([sys.executable, "-m", "venv", folder], check=True)
     with_uv = [sys.executable, "-m", "uv", "pip", "install", "-q", "--refresh-package", "stormwatch-agent"]
     if subprocess.run([*with_uv, "--python", python, *packages]).returncode:

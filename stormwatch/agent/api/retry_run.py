@@ -193,7 +193,7 @@ class RetryRun:
         attempt = Attempt(call.edge, "other", (self._settings, loop), self._started, end, outcome)
         attempt.ordinal, attempt.own_ordinal = call.attempt_number - 1, 0  # The decorator retries, and not a client.
         attempt.retry_after, attempt.trace_id = self._failure.retry_after if self._failure else None, context.trace_id
-        self._telemetry.count_attempt(context.root if context.root and context.root.linked else loop, attempt)
+        self._telemetry.count_attempt(context.root if context.root and context.root.linked else loop, attempt, context)
 
     def next_wait(self) -> float | None:
         """Take a retry from the budget and return the seconds to wait before it, or None if there is to be no retry."""

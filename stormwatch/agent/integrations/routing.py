@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Hashable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 
 from stormwatch.agent.api.breakers import report_edge_breaker
 from stormwatch.agent.tracing.manual_root import ManualRoot
@@ -143,17 +144,19 @@ class RoutedRequest(ManualRoot):
         context, choice = super().adjust_context(context), _choice.get()
         if choice is None or not choice.sending:
             return context
-        return context._replace(model=context.model or choice.model, switch_checked=choice.switch_checked)
+        # A stream ends in another task, so the choice must travel with the request.
+        adjust, model = partial(self._adjust_attempt, choice), context.model or choice.model
+        return context._replace(model=model, switch_checked=choice.switch_checked, adjust_attempt=adjust)
 
-    def adjust_attempt(self, attempt: Attempt) -> None:
-        choice = _choice.get()
-        if choice is None or not choice.sending:
+    def _adjust_attempt(self, choice: _DeploymentChoice, attempt: Attempt) -> None:
+        if not choice.sending:
             return
         choice.sending = False
         self._deployments.learn(choice.deployment, choice.pool, attempt.edge)
         if choice.probe:
             self._deployments.probed(choice.deployment, failed=attempt.outcome.failed)
         attempt.operation, attempt.ordinal = "deployment", self._failures[attempt.edge]
+        attempt.likeness = None  # The router has said which attempts are retries, so the matcher must not guess.
         for failure in self.root_state.unresolved or ():
             if failure.fallback:  # It stays a failover, even if the router now comes back to that edge.
                 self.root_state.drop_failure(failure)

@@ -8,7 +8,7 @@ from opentelemetry import context, trace
 
 from stormwatch.agent.api.breakers import report_edge_breaker, watch_breakers
 from stormwatch.agent.integrations.celery import CeleryGuard
-from stormwatch.agent.tracing.manual_root import ManualRoot, current_root
+from stormwatch.agent.tracing.manual_root import current_root
 from stormwatch.agent.tracing.process_guard import may_be_telemetry, process_guard, warn_of_unguarded
 from stormwatch.agent.tracing.reporter import END_OF_TIME, Reporter, log_fault
 from stormwatch.agent.tracing.span_tree import SpanNode
@@ -147,20 +147,19 @@ class InstalledGuard:
         with self._reporter.lock:
             self._reporter.counts.at(int(time.time()), edge).add_all(dict.fromkeys(names, 1))
 
-    def count_attempt(self, cache: FailureCache, attempt: Attempt) -> None:
-        reporter = self._reporter
-        # A 429 changes how the next request is counted, and an integration adjusts an attempt by what is running now.
-        if attempt.outcome.failed or isinstance(cache, ManualRoot):
-            reporter.queue.run(self._count, cache, attempt)
+    def count_attempt(self, cache: FailureCache, attempt: Attempt, context: RequestContext) -> None:
+        queue = self._reporter.queue
+        if context.adjust_attempt:
+            queue.run(context.adjust_attempt, attempt)
+        if attempt.outcome.failed:  # A 429 changes how the next request is counted.
+            queue.run(self._count, cache, attempt)
         else:
-            reporter.queue.add(self._count, cache, attempt)
+            queue.add(self._count, cache, attempt)
 
     def _count(self, cache: FailureCache, attempt: Attempt) -> None:
         reporter = self._reporter
         if cache.root_state is None:
             cache.root_state = RootSpanState()
-        if isinstance(cache, ManualRoot):
-            cache.adjust_attempt(attempt)
         reporter.matcher.attempt(cache.root_state, attempt)
         totals = reporter.counts.at(attempt.end // NANOSECONDS, attempt.edge).sums
         if attempt.outcome is _RATE_LIMITED:

@@ -5,7 +5,6 @@ from collections.abc import Hashable
 from contextvars import ContextVar
 
 from stormwatch.agent.tracing.reporter import Reporter
-from stormwatch.core.attempts import Attempt
 from stormwatch.core.keys import Edge, Route, clean_name
 from stormwatch.guard.runtime.failure_cache import FailureCache
 from stormwatch.guard.runtime.telemetry import RequestContext
@@ -27,9 +26,6 @@ class ManualRoot(FailureCache):
     def adjust_context(self, context: RequestContext) -> RequestContext:
         """Put a guarded request under this root. Subclasses add what they know about the request."""
         return context._replace(root=self, sampled=False)
-
-    def adjust_attempt(self, attempt: Attempt) -> None:
-        """Let a subclass change an attempt just before it is counted. The reporter's lock is held."""
 
     def count(self, *, error: bool, message: Hashable = None, earlier: int = 0, requeued: bool = False) -> None:
         """Count this as one inbound request. For a message, `earlier` is how often it was delivered before."""

@@ -60,7 +60,7 @@ class _StandaloneTelemetry:
     def count_billing(self, edge: Edge, names: tuple[str, ...]) -> None:
         pass
 
-    def count_attempt(self, cache: FailureCache, attempt: Attempt) -> None:
+    def count_attempt(self, cache: FailureCache, attempt: Attempt, context: RequestContext) -> None:
         pass
 
     def count_refusal(self, edge: Edge, name: str) -> None:

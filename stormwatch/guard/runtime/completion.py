@@ -107,7 +107,7 @@ class OutcomeRecorder:
             in_flight.evidence.answered(attempt.end, redirect)
             if answer is not None:
                 self._remember_rejection(in_flight, attempt, answer)
-        self._telemetry.count_attempt(in_flight.evidence.counted_under, attempt)
+        self._telemetry.count_attempt(in_flight.evidence.counted_under, attempt, in_flight.context)
         return failure
 
     def _note_billing(self, attempt: Attempt, answer: Answer, ending: _Ending) -> None:

@@ -1,5 +1,6 @@
 """The interface through which the guard learns about the app's spans, and has its requests counted."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from stormwatch.core.attempts import Attempt
@@ -18,6 +19,7 @@ class RequestContext(NamedTuple):
     trace_id: int
     sampled: bool = False  # Whether the sampler dropped the span, so that the inbound requests seen are only a sample.
     switch_checked: bool = False  # Whether a router or a queue has already checked the switches for this request.
+    adjust_attempt: Callable[[Attempt], None] | None = None  # An integration may change it before it is counted.
 
 
 class LimitTelemetry(Protocol):
@@ -48,7 +50,7 @@ class GuardTelemetry(LimitTelemetry, Protocol):
     def count_billing(self, edge: Edge, names: tuple[str, ...]) -> None:
         """Add 1 to each of these sums, for a reply whose body has shown that it is about billing."""
 
-    def count_attempt(self, cache: FailureCache, attempt: Attempt) -> None:
+    def count_attempt(self, cache: FailureCache, attempt: Attempt, context: RequestContext) -> None:
         """Count an attempt under the root span, retry loop or task that the cache belongs to."""
 
     def log_fault(self, where: str) -> None:

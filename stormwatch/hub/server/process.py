@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
+from threading import Event
 from typing import Any
 
 import uvicorn
@@ -20,11 +21,15 @@ from stormwatch.hub.config.settings import Settings
 from stormwatch.hub.hub import Hub
 from stormwatch.hub.ingest.prometheus.polling import polling
 from stormwatch.hub.server.app import create_app
+from stormwatch.hub.server.background import running_threads
 from stormwatch.hub.server.connections import IDLE_SECONDS, limited_protocol, room_for_connections
 
 
 class StartError(ExplainedError):
     """The hub cannot start. The message is written for the user."""
+
+
+_COLLECT_EVERY = 60
 
 
 class _Server(uvicorn.Server):
@@ -56,6 +61,7 @@ def serve(settings: Settings, on_listening: Callable[[str], None]) -> None:
         if settings.config.grpc_port:
             stack.enter_context(_grpc(app, settings))
         tune_interpreter()
+        stack.enter_context(running_threads("stormwatch-gc", _collect_young_cycles))
         on_listening(settings.url_on(settings.host))
         _Server(config).run([listener])
 
@@ -68,6 +74,12 @@ def tune_interpreter() -> None:
     # The first threshold is above what one second's rows take, so that they are gone before a collection meets them.
     gc.freeze()
     gc.set_threshold(250_000, 10, 40)
+
+
+def _collect_young_cycles(stop: Event) -> None:
+    """A quiet hub would take over an hour to reach the threshold for a collection, and would grow all that time."""
+    while not stop.wait(_COLLECT_EVERY):
+        gc.collect(1)
 
 
 def _open_hub(settings: Settings, stack: ExitStack) -> Hub:

@@ -215,7 +215,10 @@ def test_spans_that_never_end_leave_nothing_behind(traced):
     assert growth(leak) < 100_000  # Keeping them would take 2 MB.
 
 
-def test_an_endless_request_and_an_endless_chain_of_spans_stay_bounded(traced):
+def test_an_endless_request_and_an_endless_chain_of_spans_stay_bounded(app, monkeypatch):
+    # Only this thread's memory is measured, so the exporter's thread must not count spans at times of its own.
+    monkeypatch.setattr("stormwatch.link.counts_exporter.INTERVAL", 3600)
+    traced = app.trace(app.processor(), instrumentors=())
     tracer = traced.tracer
     last = tracer.start_span("main")
 
@@ -226,6 +229,7 @@ def test_an_endless_request_and_an_endless_chain_of_spans_stay_bounded(traced):
             last = tracer.start_span("step", trace.set_span_in_context(last))
             tracer.start_span("call", trace.set_span_in_context(last), SpanKind.CLIENT, attributes).end()
             last.end()
+        traced.provider.force_flush()
 
     assert growth(work) < 400_000  # Keeping them would take 3 MB.
     assert traced.counts()["attempts"] == 4200

@@ -23,7 +23,7 @@ def tailing(hub, *arguments, through=()):
     command = [*through, *STORMWATCH, "tail", *map(str, arguments), "--hub", hub.url]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            assert "Following" in process.stderr.readline()
+            assert any("Following" in line for line in process.stderr)
             yield process
         finally:
             process.kill()

@@ -39,6 +39,14 @@ def test_a_csv_keeps_its_header_through_a_truncation(rig):
     assert rig.counted("attempts") == 4
 
 
+def test_a_tailer_that_starts_during_a_storm_does_not_doubt_it(rig, caplog):
+    rig.start()
+    rig.write(f"{logs.ingress_line(rig.hub.now, (503, 200))}\n" * 200)
+
+    assert rig.counted("retries") == 200
+    assert "filtered" not in caplog.text
+
+
 def test_a_breakers_state_survives_a_crash(rig):
     rig.start()
     for _ in range(2):

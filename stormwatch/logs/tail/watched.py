@@ -71,8 +71,6 @@ class WatchedLog:
             self._warn_once("overlap", f"{name} shares lines with another file. They are counted once.")
         if reader.written_twice:
             self._warn_once("twice", NoteCode.LOG_WRITTEN_TWICE.note(file=name).text)
-        if reader.looks_filtered:
-            self._warn_once("filtered", NoteCode.LOG_LOOKS_FILTERED.note(file=name).text)
         if chunk.live and "at" in events and events.height:
             self._check_clock(now, events["at"][-1] / 1000)
         return events

@@ -17,7 +17,8 @@ _ALWAYS_READ = 4  # This many requests are read at a new place in the code. Then
 _LONGEST_GAP = 4000
 _MOST_READINGS_A_SECOND = 50  # A crawler has a new edge for nearly every request.
 _MAX_PLACES = 4096
-# After a request from a place that has sent this many, known edges get no glance for a moment. That spares a busy app.
+# To save a busy app's CPU, the stack is ignored for a moment after each request from a place in the code that has
+# already sent this many. A request on a new edge is still looked at.
 _FAMILIAR_AFTER = 500
 _LONGEST_REST = 0.02
 

@@ -51,7 +51,7 @@ class SpanNode:
         """Note that a request is counted under this span, so that client spans around it do not count it again."""
         node: SpanNode | None = self
         while node is not None and not node.covered:
-            node.covered = not node.ended  # A client span that has ended with nothing under it is an attempt.
+            node.covered = not node.ended  # An ended span may be waiting to be counted, and must not change.
             node = node.parent
 
     def model(self) -> str:

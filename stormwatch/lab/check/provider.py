@@ -89,7 +89,7 @@ class FailingProvider:
         return response
 
 
-async def catch_up(url: str) -> None:
+async def wait_for_pending_requests(url: str) -> None:
     """Return once the provider has read the requests that were already waiting, by sending one more behind them."""
     async with ClientSession() as session, session.get(url + HUB_PATH):
         pass

@@ -10,7 +10,7 @@ from enum import StrEnum
 
 from stormwatch.lab.check.command import CheckedCommand
 from stormwatch.lab.check.faults import Fault
-from stormwatch.lab.check.provider import FailingProvider, ReceivedAttempt, catch_up
+from stormwatch.lab.check.provider import FailingProvider, ReceivedAttempt, wait_for_pending_requests
 
 _POLL_SECONDS = 0.02
 _TIMER_ERROR = 0.05  # A client's timer may fire this many seconds early.
@@ -74,7 +74,7 @@ async def run_check(settings: CheckSettings, stop: threading.Event) -> AttemptRe
             while not _is_over(settings, provider, command) and not stop.is_set():
                 await asyncio.sleep(_POLL_SECONDS)
             finished = command.exit_status is not None and not stop.is_set()
-            await catch_up(url)
+            await wait_for_pending_requests(url)
             if provider.is_over_limit:
                 ending = CheckEnding.OVER_LIMIT
             elif provider.attempts:
